@@ -1,0 +1,55 @@
+"""A user's mistake gets one line and exit status 2. A bug keeps its traceback."""
+
+import errno
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the fix."""
+
+
+def say(message: str) -> None:
+    """Print to standard error, once for all the ranks of a job."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, file=sys.stderr, flush=True)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f'{error.name} is not installed: run pip install ".[{extra}]" in a nanopause clone') from None
+
+
+def script(main: Callable[[], None]) -> Callable[[], None]:
+    """Decorate a script's main() so that what is not a bug ends without a traceback."""
+
+    @functools.wraps(main)
+    def run() -> None:
+        try:
+            return main()
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        except UserError as error:
+            message = str(error)
+        except OSError as error:
+            if not error.filename and error.errno != errno.ENOSPC:
+                raise
+            message = f"{error.filename or 'cannot write'}: {error.strerror}"
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(2)
+
+    return run
