@@ -1,0 +1,2 @@
+# The pause from the first step.
+pause_start = 0.0

@@ -1,0 +1,2 @@
+# The paper's main schedule.
+pause_start = 0.425

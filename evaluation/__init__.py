@@ -1,0 +1,1 @@
+"""The measures behind eval.py and compare.py."""
