@@ -1,0 +1,148 @@
+"""Evaluate a trained model, on one device or under torchrun.
+
+python eval.py out/demo                                  # loss and bits per byte on its own validation tokens
+python eval.py out/demo --data data/other --eval_tokens 1e6
+python eval.py out/demo --text book.txt
+python eval.py out/demo --core data/core --download      # DCLM CORE
+python eval.py out/demo --lm_eval arc_easy,piqa
+python eval.py out/demo --embedding                      # what predict_embedding has learnt
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from checkpoint import Checkpoint, open_checkpoint
+from configurator import fill, parse_flags
+from data.dataset import open_dataset
+from data.encode import Piece, cut, encode_all
+from data.readers import kind_of, read_text
+from data.shards import ShardWriter, Tokens
+from errors import UserError, require, say, script
+from evaluation import core, embedding
+from evaluation.loss import score_tokens
+from hardware import Hardware, Runtime, on_first_rank, rank
+from sample import load
+
+Results = Iterator[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Options:
+    data: str | None = None  # score this data set's validation part; the default is the run's own
+    text: Path | None = None  # score a text file of any length, as one document
+    core: Path | None = None  # the folder of a CORE bundle
+    lm_eval: str | None = None  # lm-eval's tasks, with commas between
+    embedding: bool = False
+    eval_tokens: int | None = None  # None: as many as the run used on its own data, otherwise all
+    micro_batch: int | None = None  # rows at once; None: 8,192 tokens' worth
+    encoding: str = "utf-8"  # of --text
+    download: bool = False  # fetch nanochat's bundle into --core
+    include_path: str | None = None  # a folder of your own lm-eval task files
+    max_items: int | None = None  # of each task
+    plot: Path | None = None  # for --embedding; None: embedding.png in the folder given
+    json: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.data, self.text, self.core, self.lm_eval, self.embedding))) > 1:
+            raise UserError("choose one of --data, --text, --core, --lm_eval and --embedding")
+        if any(count is not None and count < 1 for count in (self.eval_tokens, self.micro_batch, self.max_items)):
+            raise UserError("eval_tokens, micro_batch and max_items must be above 0")
+
+
+def loss_on(tokens: Tokens, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+    if len(tokens) < 2:
+        raise UserError(f"there is no text to score in {options.text or options.data}")
+    model = Runtime(hardware, checkpoint.config, training=False).apply(checkpoint.model())
+    rows = options.micro_batch or max(1, 8192 // checkpoint.config.seq_len)
+    yield score_tokens(model, tokens, checkpoint.tokenizer(), limit or len(tokens), rows, bar=True)._asdict()
+
+
+def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+    trained = checkpoint.facts["train"]
+    if not (folder := options.data or trained.get("data")):
+        raise UserError(f"{checkpoint.path} has no data of its own: pass --data or --text")
+    data = open_dataset(folder)
+    fix = f"prepare the data with --tokenizer={checkpoint.path}"
+    checkpoint.tokenizer().check_same(data.tokenizer, f"{checkpoint.path} and {folder}", fix)
+    own = data.fingerprint == checkpoint.facts.get("data_fingerprint")
+    if not own and not options.data:
+        raise UserError(f"{folder} has changed since this run trained on it: pass --data={folder} to score it anyway")
+    return loss_on(
+        data.val, options.eval_tokens or (trained["eval_tokens"] if own else None), checkpoint, options, hardware
+    )
+
+
+def on_text(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+    assert options.text
+    if kind_of(options.text.name) != "text":
+        raise UserError(f"{options.text} is not plain text: give it to prepare.py as --val, and pass --data here")
+    tokenizer, blocks = checkpoint.tokenizer(), read_text(options.text, str(options.text), options.encoding)
+    with tempfile.TemporaryDirectory() as scratch:
+        writer = ShardWriter(Path(scratch), "val", tokenizer.vocab_size)
+        for splits, _ in encode_all(tokenizer, (Piece(text, i == 0) for i, text in enumerate(cut(blocks)))):
+            for tokens in splits.values():
+                writer.append(tokens)
+        yield from loss_on(
+            Tokens(writer.finish(), tokenizer.vocab_size), options.eval_tokens, checkpoint, options, hardware
+        )
+
+
+def on_core(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+    folder = options.core
+    assert folder
+    model, tokenizer = load(checkpoint.path, hardware.device, hardware.precision)
+    if options.download:
+        on_first_rank(lambda: core.download_bundle(folder))
+    scores = []
+    for task in core.read_tasks(folder):
+        scores.append(core.score_task(model, tokenizer, task, options.max_items))
+        yield scores[-1]
+    yield core.pooled(scores, whole=options.max_items is None)
+
+
+def on_harness(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+    assert options.lm_eval
+    require("lm_eval", "lm_eval")
+    from evaluation.harness import run_tasks
+
+    model, tokenizer = load(checkpoint.path, hardware.device, hardware.precision)
+    with redirect_stdout(sys.stderr):
+        results = run_tasks(model, tokenizer, options.lm_eval.split(","), options.include_path, options.max_items)
+    yield from results
+
+
+def on_embedding(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+    assert options.plot
+    if not checkpoint.config.free_pause:
+        raise UserError(f"{checkpoint.path} has no predict_embedding: give a checkpoint from after the switch")
+    model = checkpoint.model()
+    yield embedding.describe(model, checkpoint.tokenizer())
+    embedding.plot(model, options.plot)
+    say(f"its sorted coordinates are drawn in {options.plot}")
+
+
+@script
+def main() -> None:
+    runs, flags = parse_flags(__doc__, Options, Hardware)
+    if len(runs) != 1:
+        raise UserError("give one run: python eval.py RUN [--data DIR | --text FILE | --core DIR | --lm_eval TASKS]")
+    options, hardware, checkpoint = fill(Options, flags), fill(Hardware, flags), open_checkpoint(runs[0])
+    options = replace(options, plot=options.plot or Path(runs[0], "embedding.png"))
+    measures = {"text": on_text, "core": on_core, "lm_eval": on_harness, "embedding": on_embedding}
+    measure = next((measures[key] for key in measures if getattr(options, key)), on_data)
+    for result in measure(checkpoint, options, hardware):
+        plain = "  ".join(
+            f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in result.items()
+        )
+        if rank() == 0:
+            print(json.dumps(result) if options.json else plain, flush=True)
+
+
+if __name__ == "__main__":
+    main()
