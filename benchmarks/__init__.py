@@ -1,0 +1,1 @@
+"""The measurements behind bench.py, and the baselines that they are set against."""
