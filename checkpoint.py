@@ -43,7 +43,7 @@ def write_tensors(path: Path, tensors: Tensors) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     path.touch()
     mode = path.stat().st_mode
-    save_file(tensors, path, metadata={"checksum": checksum(tensors)})
+    save_file(tensors, path, metadata={"format": "pt", "checksum": checksum(tensors)})
     path.chmod(mode)  # safetensors makes its files private, whatever the umask
 
 
@@ -67,6 +67,14 @@ class SkipInit(TorchFunctionMode):
         return kwargs["tensor"] if func is torch.nn.init.normal_ else func(*args, **(kwargs or {}))
 
 
+def config_from(keys: dict[str, Any], origin: object) -> Config:
+    """A key that is missing takes its default. One that is unknown, as from a fork, is refused."""
+    kinds = declared([Config])
+    if unknown := keys.keys() - kinds.keys():
+        raise UserError(f"{origin} has the model key {', '.join(unknown)}: open it with the code that wrote it")
+    return Config(**{key: checked(key, value, kinds, f"{origin}: ") for key, value in keys.items()})
+
+
 def model_from(config: Config, weights: Tensors, origin: object) -> GPT:
     with SkipInit():
         model = GPT(config)
@@ -74,7 +82,9 @@ def model_from(config: Config, weights: Tensors, origin: object) -> GPT:
     for name in sorted(wanted | found):
         if wanted.get(name) != found.get(name):
             shapes = f"{found.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
-            raise UserError(f"{origin} does not fit this model: {name} is {shapes}; keep the shape that it was made with")
+            raise UserError(
+                f"{origin} does not fit this model: {name} is {shapes}; keep the shape that it was made with"
+            )
     model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
     return model
 
@@ -106,9 +116,7 @@ def open_checkpoint(name: str | Path) -> Checkpoint:
     facts = read_versioned(path / "config.json", FORMAT)
     if not (isinstance(facts.get("model"), dict) and isinstance(facts.get("step"), int)):
         raise UserError(f"{path / 'config.json'} is damaged (it lacks model or step)")
-    kinds = declared([Config])  # a key that the checkpoint lacks takes its default
-    config = Config(**{key: checked(key, value, kinds, f"{path}: ") for key, value in facts["model"].items()})
-    return Checkpoint(path, facts["step"], config, facts)
+    return Checkpoint(path, facts["step"], config_from(facts["model"], path), facts)
 
 
 def save_checkpoint(run: Path, step: int, model: GPT, tokenizer: Tokenizer, optimizer: Tensors, **facts: Any) -> None:

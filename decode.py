@@ -54,7 +54,9 @@ class Decoder:
         self.graph: torch.cuda.CUDAGraph | None = None
 
         # An id with no text, in a gap or in the padding of the vocabulary, is never sampled.
-        silent = [piece is None for piece in tokenizer.pieces] + [True] * (model.config.vocab_size - tokenizer.vocab_size)
+        silent = [piece is None for piece in tokenizer.pieces] + [True] * (
+            model.config.vocab_size - tokenizer.vocab_size
+        )
         self.silent = torch.tensor(silent, device=self.device) if any(silent) else None
 
         self.cache = model.new_cache(batch)

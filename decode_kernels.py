@@ -15,7 +15,7 @@ def product(
     x, gain, weight, second, columns, width, rows, eps,
     K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Some columns of norm(x) @ weight.T. With no `gain` there is no norm; with `second` it is silu(that) * (x @ second.T)."""
+    """Some columns of norm(x) @ weight.T. Without `gain` there is no norm. With `second` it is a SwiGLU of the two."""
     m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
     result = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     other = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -105,7 +105,7 @@ def attention_kernel(
     STREAMS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, ROTARY: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
-    """QK-norm, rotary, the cache write, and one split of one KV head's attention, for all its queries in both streams."""
+    """QK-norm, rotary, the cache write, and one split of one KV head's attention, for both streams' queries."""
     pair, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)  # a pair is a row and a KV head
     r, d = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)
     asks, query = r < STREAMS * GROUP, (r // GROUP * batch * KV_HEADS + pair) * GROUP + r % GROUP

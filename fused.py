@@ -83,7 +83,9 @@ def mix(self: Mix, x: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor]:
     _, batch, _, width = x.shape
     blend, takes = x.new_empty(x.shape[1:]), x.new_empty(2 if self.state else 1, batch, 1, 1)
     gates = (self.pool.weight, self.state.weight if self.state else None, self.predict.weight)
-    kernels.mix_kernel[(batch,)](x.contiguous(), norm.weight, *gates, blend, takes, norm.eps, width, next_power_of_2(width))
+    kernels.mix_kernel[(batch,)](
+        x.contiguous(), norm.weight, *gates, blend, takes, norm.eps, width, next_power_of_2(width)
+    )
     return blend, takes
 
 
@@ -117,7 +119,7 @@ def with_kernels(module: nn.Module, names: Collection[str], dtype: torch.dtype) 
 
 @torch.no_grad()
 def kernel_error(model: GPT, names: Collection[str], batch: int, capacity: int, dtype: torch.dtype) -> float:
-    """The worst difference that the named kernels make to any block's output or cache, in the last step of a full one."""
+    """The worst difference that the named kernels make to any block's output or cache, at the last position."""
     generator = torch.Generator(model.embed.weight.device).manual_seed(0)
     plain, errors = with_kernels(model, (), model.dtype), [0.0]
     cache = plain.new_cache(batch)

@@ -94,7 +94,9 @@ def open_device(name: str) -> torch.device:
     if kind == "cuda":
         device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)) + int(index or 0))
         if device.index >= torch.cuda.device_count():
-            raise UserError(f"there is no {device}: this node has {torch.cuda.device_count()} GPUs, so start fewer ranks")
+            raise UserError(
+                f"there is no {device}: this node has {torch.cuda.device_count()} GPUs, so start fewer ranks"
+            )
         torch.cuda.set_device(device)
     if world_size() > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if kind == "cuda" else "gloo", device_id=device if kind == "cuda" else None)
@@ -186,7 +188,7 @@ def failure(measure: Callable[[], float], tolerance: float) -> str | None:
 
 
 def choose_attention(name: str, config: Config, like: Tensor) -> str:
-    reasons = []
+    reasons: list[str] = []
     for backend in FLASH if name == "auto" else {name} - {"sdpa"}:
         reason = failure(partial(attention_error, backend, config, like), ATTENTION_TOLERANCE)
         reason = next(filter(None, gather(reason)), None)  # all ranks take the same one
@@ -222,7 +224,7 @@ def choose_matmul(precision: str, config: Config, like: Tensor) -> Matmul:
 # ---------------------------------------------------------------------------------------------------- applying it
 
 
-def resolve_precision(name: str, device: torch.device) -> str:
+def resolve_precision(name: str, device: torch.device) -> Any:
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return name if name != "auto" else "bf16" if has_bf16 else "fp32"
 

@@ -50,10 +50,10 @@ class Config:
     pause_from_token: bool = False  # the prediction starts from the token's embedding
 
     def __post_init__(self) -> None:
-        zero_allowed = ("rope_fraction", "pause_window")
-        problems = [f"{key} must not be negative" for key in zero_allowed if getattr(self, key) < 0]
-        sizes = "n_layer d_model n_head n_kv_head head_dim d_ffn vocab_size seq_len window full_every".split()
-        problems += [f"{key} must be above 0" for key in (*sizes, "rope_theta", "norm_eps") if getattr(self, key) <= 0]
+        positive = ["n_layer", "d_model", "n_head", "n_kv_head", "head_dim", "d_ffn", "vocab_size", "seq_len"]
+        positive += ["window", "full_every", "rope_theta", "norm_eps"]
+        problems = [f"{key} must be above 0" for key in positive if getattr(self, key) <= 0]
+        problems += [f"{key} must not be negative" for key in ("rope_fraction", "pause_window") if vars(self)[key] < 0]
         if self.n_kv_head > 0 and self.n_head % self.n_kv_head:
             problems.append(f"n_head={self.n_head} must be a multiple of n_kv_head={self.n_kv_head}")
         if self.head_dim % 2 or self.rope_fraction > 1 or round(self.rope_fraction * self.head_dim, 6) % 2:
@@ -114,7 +114,7 @@ def rotary_table(position: Tensor, dim: int, theta: float) -> Tensor:
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """Turn the first `dim` channels of each head, channel c paired with c + dim / 2. x is (S, B, T, heads, head_dim)."""
+    """Turn each head's first `dim` channels, c paired with c + dim / 2. x is (S, B, T, heads, head_dim)."""
     dim = 2 * rope.size(-1)
     halves = x[..., :dim].unflatten(-1, (2, dim // 2))
     turned = (halves * rope[:, 0] + halves.flip(-2) * rope[:, 1]).flatten(-2).to(x.dtype)
@@ -237,7 +237,9 @@ class GPT(nn.Module):
             return linear(prediction, self.head_weight)
         return self.loss.mean(prediction, self.head_weight, targets)
 
-    def predict(self, tokens: Tensor, span: Span | None = None, cache: Cache | None = None, pause: bool = True) -> Tensor:
+    def predict(
+        self, tokens: Tensor, span: Span | None = None, cache: Cache | None = None, pause: bool = True
+    ) -> Tensor:
         """The prediction at each token, (B, T, D). `span` marks packed documents; without it a row is one document."""
         config = self.config
         if cache is not None:

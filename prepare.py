@@ -111,7 +111,9 @@ def top_up(train: ShardWriter, val: ShardWriter, val_fraction: float, tokenizer:
 
 def prepare(names: list[str], options: Options, how: Reading) -> None:
     if (names or options.val) and not (names and options.out):
-        raise UserError("name the sources first, then --out: python prepare.py SOURCE... --out data/NAME [--val FILE...]")
+        raise UserError(
+            "name the sources first, then --out: python prepare.py SOURCE... --out data/NAME [--val FILE...]"
+        )
     out, skipped = Path(options.out or "data/stdlib"), Counter[str]()
     val_sources = find_sources([str(path) for path in options.val], skipped)
     not_training = {*val_sources, *(str(path.resolve()) for path in own_files(out))}

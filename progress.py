@@ -36,7 +36,9 @@ class Progress:
         self.flops_left = settings.flops(run.config, run.step)  # steps cost more after the switch
         shown = rank() == 0 and sys.stderr.isatty()
         layout = "{percentage:3.0f}%|{bar}| {desc}"
-        self.bar = tqdm(total=settings.steps, initial=run.step, disable=not shown, bar_format=layout, dynamic_ncols=True)
+        self.bar = tqdm(
+            total=settings.steps, initial=run.step, disable=not shown, bar_format=layout, dynamic_ncols=True
+        )
         self.wandb = None
         if settings.wandb and rank() == 0:
             keys = asdict(run.config) | asdict(settings)
@@ -59,7 +61,9 @@ class Progress:
             self.said = time.monotonic()
             say(line)
         if "val_loss" in entry and rank() == 0:
-            result = f"step {entry['step']}  validation loss {entry['val_loss']:.4f}, {entry['val_bpb']:.4f} bits a byte"
+            result = (
+                f"step {entry['step']}  validation loss {entry['val_loss']:.4f}, {entry['val_bpb']:.4f} bits a byte"
+            )
             tqdm.write(result, file=sys.stderr)
         if self.wandb:
             self.wandb.log(entry, step=entry["step"])

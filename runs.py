@@ -45,7 +45,11 @@ def read_log(run: Path) -> list[dict[str, Any]]:
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], ignore: Iterable[str] = ()) -> list[str]:
-    return [f"{key} is {old.get(key)} there and {new[key]} here" for key in new if key not in ignore and old.get(key) != new[key]]
+    return [
+        f"{key} is {old.get(key)} there and {new[key]} here"
+        for key in new
+        if key not in ignore and old.get(key) != new[key]
+    ]
 
 
 class Run:
@@ -87,7 +91,9 @@ class Run:
         if facts.get("init_from") != identity["init_from"]:
             found.append(f"init_from is {facts['train'].get('init_from')} there and other weights here")
         if found:
-            fix = "choose another --out" + (f", with --resume_from={self.out} to branch" if saved_steps(self.out) else "")
+            fix = "choose another --out" + (
+                f", with --resume_from={self.out} to branch" if saved_steps(self.out) else ""
+            )
             raise UserError(f"{self.out} holds another run ({'; '.join(found)}): {fix}")
         return {key: facts.get(key) for key in identity}
 
@@ -124,7 +130,9 @@ class Run:
             return GPT(self.config), {}
         source = open_checkpoint(settings.init_from)
         source.tokenizer().check_same(
-            self.data.tokenizer, f"{source.path} and {settings.data}", f"prepare the data with --tokenizer={source.path}"
+            self.data.tokenizer,
+            f"{source.path} and {settings.data}",
+            f"prepare the data with --tokenizer={source.path}",
         )
         keep_pause = source.config.free_pause and settings.paused(0)
         if source.config.free_pause and not keep_pause:
@@ -138,7 +146,9 @@ class Run:
     def restore(self, source: Checkpoint) -> tuple[GPT, Tensors]:
         self.step, self.totals = source.step, dict(source.facts["totals"])
         beside = source.path.parent  # holds its log, unless the checkpoint was moved
-        own_log = (beside / "run.json").exists() and read_versioned(beside / "run.json", FORMAT)["id"] == source.facts["id"]
+        own_log = (beside / "run.json").exists() and read_versioned(beside / "run.json", FORMAT)["id"] == source.facts[
+            "id"
+        ]
         self.history = [entry for entry in read_log(beside) if entry["step"] <= self.step] if own_log else []
         source.tokenizer()  # so that damage to any part shows now
         say(f"resuming from {source.path}")
@@ -157,7 +167,9 @@ class Run:
             path = self.out / "run.json"
             earlier = read_versioned(path, FORMAT).get("jobs", []) if path.exists() else []
             jobs = [*earlier, dict(step=self.step, command=shlex.join(sys.argv), **self.record["environment"])]
-            write_text(path, json.dumps(dict(format=FORMAT, model=asdict(self.config), **self.record, jobs=jobs), indent=1))
+            write_text(
+                path, json.dumps(dict(format=FORMAT, model=asdict(self.config), **self.record, jobs=jobs), indent=1)
+            )
             write_text(self.out / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.history))
             self.prune()
 

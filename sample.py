@@ -82,7 +82,7 @@ def stream(
 def generate(
     model: GPT, tokenizer: Tokenizer, prompts: str | list[str], num_samples: int = 1, **sampling: Any
 ) -> list[Sample]:
-    """`num_samples` continuations of each prompt. `sampling` takes max_new_tokens, temperature, top_k, top_p and seed."""
+    """`num_samples` samples of each prompt. `sampling` is max_new_tokens, temperature, top_k, top_p and seed."""
     samples = [Sample(p) for p in ([prompts] if isinstance(prompts, str) else prompts) for _ in range(num_samples)]
     for _ in stream(model, tokenizer, samples, Sampling(**sampling)) if samples else ():
         pass

@@ -12,7 +12,7 @@ import math
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
@@ -63,7 +63,7 @@ class Settings(Hardware):
 
     def __post_init__(self) -> None:
         positive = ("steps", "batch_tokens", "micro_batch", "eval_tokens", "keep")
-        not_negative = "lr adam_lr weight_decay warmup_steps seed eval_every save_every max_minutes".split()
+        not_negative = ("lr", "adam_lr", "weight_decay", "warmup_steps", "eval_every", "save_every", "max_minutes")
         problems = [f"{key} must be above 0" for key in positive if getattr(self, key) <= 0]
         problems += [f"{key} must not be negative" for key in not_negative if (getattr(self, key) or 0) < 0]
         problems += [f"{key} must be 0 to 1" for key in ("cooldown", "pause_start") if not 0 <= getattr(self, key) <= 1]
@@ -114,7 +114,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised. Like matrices go through together, and the ranks share them out."""
 
-    def __init__(self, params: list[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(self, params: Sequence[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         by_shape = defaultdict(list)
         for p in params:
             by_shape[p.shape].append(p)
@@ -216,7 +216,9 @@ def micro_batch_size(settings: Settings, seq_len: int) -> int:
     return max(n for n in range(1, min(rows, settings.micro_batch) + 1) if rows // world_size() % n == 0)
 
 
-def batches_from(start: int, settings: Settings, seq_len: int, data: Dataset, device: torch.device) -> Iterator[list[Batch]]:
+def batches_from(
+    start: int, settings: Settings, seq_len: int, data: Dataset, device: torch.device
+) -> Iterator[list[Batch]]:
     """This rank's micro-batches for each step. A thread reads one step ahead."""
     share, size = settings.batch_tokens // seq_len // world_size(), micro_batch_size(settings, seq_len)
 
@@ -319,7 +321,11 @@ def configure(values: dict[str, Any]) -> tuple[Settings, Config, Dataset]:
     if not row_count(data.train, config.seq_len) or len(data.val) < 2:
         sizes = f"{len(data.train)} training and {len(data.val)} validation tokens"
         raise UserError(f"{settings.data} has only {sizes}: add text, or lower seq_len={config.seq_len}")
-    return replace(settings, precision=resolve_precision(settings.precision, open_device(settings.device))), config, data
+    return (
+        replace(settings, precision=resolve_precision(settings.precision, open_device(settings.device))),
+        config,
+        data,
+    )
 
 
 def train(settings: Settings, config: Config, data: Dataset) -> bool:
@@ -338,7 +344,9 @@ def train(settings: Settings, config: Config, data: Dataset) -> bool:
             if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
                 raise
             size = micro_batch_size(settings, config.seq_len)
-            raise UserError(f"out of memory at {size} sequences: lower --micro_batch, or pass --recompute=True") from None
+            raise UserError(
+                f"out of memory at {size} sequences: lower --micro_batch, or pass --recompute=True"
+            ) from None
 
 
 @script

@@ -57,7 +57,9 @@ def open_dataset(path: str | Path) -> Dataset:
             [Shard(folder / name, np.dtype(meta["dtype"]), NPY_HEADER, n).checked() for name, n in meta[split].items()]
             for split in ("train", "val")
         )
-        return Dataset(Tokens(train, tokenizer.vocab_size), Tokens(val, tokenizer.vocab_size), tokenizer, meta["checksum"])
+        return Dataset(
+            Tokens(train, tokenizer.vocab_size), Tokens(val, tokenizer.vocab_size), tokenizer, meta["checksum"]
+        )
     if any(folder.glob("*.bin")):
         return open_bin_files(folder)
     if folder.is_file():
@@ -165,7 +167,9 @@ def open_bin_files(folder: Path) -> Dataset:
         raise UserError(f"{folder} holds Llama 3's ids: put that model's tokenizer.json beside the shards")
     elif not train[0].offset and all(part.max() < 2**14 for part in sample(Tokens(train, 2**16))):
         # A few lines of any text reach the upper part of GPT-2's vocabulary. An alphabet never does.
-        raise UserError(f"the ids in {train[0].path} are too small for GPT-2's: put its meta.pkl or tokenizer.json beside it")
+        raise UserError(
+            f"the ids in {train[0].path} are too small for GPT-2's: put its meta.pkl or tokenizer.json beside it"
+        )
     else:
         tokenizer = get_tokenizer("gpt2")
     vocab_size = len(tokenizer.spec.get("characters", tokenizer.pieces))

@@ -57,7 +57,9 @@ def read_documents(path: Path, name: str, how: Reading, skipped: Counter[str]) -
     if kind not in ("json", "parquet"):
         raise NotText(f"{name} is {kind}, not text: save its documents as JSONL, Parquet or .txt files")
     unit = "line" if kind == "json" else "row"
-    for number, record in read_file(path, name, partial(json_records if kind == "json" else parquet_records, name, how)):
+    for number, record in read_file(
+        path, name, partial(json_records if kind == "json" else parquet_records, name, how)
+    ):
         try:
             yield [text_of(record, how.field)]
         except ValueError as error:
@@ -92,7 +94,9 @@ def decoded(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
             block.encode()
         except UnicodeEncodeError as error:
             line += block.count("\n", 0, error.start)
-            raise UserError(f"{name}, line {line}: not {encoding}: name its encoding, as in --encoding=cp1252") from None
+            raise UserError(
+                f"{name}, line {line}: not {encoding}: name its encoding, as in --encoding=cp1252"
+            ) from None
         line += block.count("\n")
         yield block if index else block.removeprefix("\ufeff")
 
@@ -117,7 +121,8 @@ def json_records(name: str, how: Reading, file: IO[bytes]) -> Iterator[tuple[int
 
 
 def json_lines(name: str, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    number, unfinished = 0, []
+    number = 0
+    unfinished: list[str] = []
     for block in chain(blocks, "\n"):
         *lines, rest = block.split("\n")
         if lines:

@@ -25,7 +25,9 @@ class Shard(NamedTuple):
             raise UserError(f"{self.path} is missing: copy or prepare the data again")
         size, expected = self.path.stat().st_size, self.offset + self.length * self.dtype.itemsize
         if size != expected:
-            raise UserError(f"{self.path} is truncated or damaged, {size} bytes for {expected}: copy or prepare it again")
+            raise UserError(
+                f"{self.path} is truncated or damaged, {size} bytes for {expected}: copy or prepare it again"
+            )
         return self
 
 

@@ -176,7 +176,7 @@ def download_tiktoken(name: str) -> Tokenizer:
         encoding = tiktoken.get_encoding(name)
     except (OSError, ValueError) as error:
         raise UserError(
-            f"cannot download the tokenizer {name} ({type(error).__name__}): set TIKTOKEN_CACHE_DIR to a copy of a cache "
+            f"cannot download the tokenizer {name} ({type(error).__name__}): point TIKTOKEN_CACHE_DIR at a cache "
             "that holds it, or pass as --tokenizer a data set or checkpoint that uses it, or a tokenizer.json"
         ) from None
     lines = b"".join(b"%s %d\n" % (base64.b64encode(piece), i) for piece, i in encoding._mergeable_ranks.items())
@@ -196,5 +196,7 @@ def read_tokenizer_json(path: Path, name: str, eot: str | None) -> Tokenizer:
     opener = marked.tokens[:1] if marked.special_tokens_mask[:1] == [1] else []
     ids = [i for i in map(inner.token_to_id, [eot] if eot else [*opener, *END_TOKENS]) if i is not None]
     if not ids:
-        raise UserError(f"{path} has no end-of-text token {eot or 'of a usual name'}: name one of its tokens with --eot")
+        raise UserError(
+            f"{path} has no end-of-text token {eot or 'of a usual name'}: name one of its tokens with --eot"
+        )
     return described({"tokenizer.json": content}, kind="hf", name=name, eot=ids[0])

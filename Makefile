@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: demo test test-hub test-vllm
+
+demo: .venv/.base
+	$(BIN)/python prepare.py
+	$(BIN)/python train.py config/demo.py
+	$(BIN)/python sample.py out/demo --prompt "def " --temperature 0.7 --top_p 0.95 --max_new_tokens 400
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2
+
+test-hub: .venv/.dev
+	$(BIN)/pytest -q -m hub
+
+# Run this one in an environment that has vLLM.
+test-vllm:
+	$(PYTHON) -m pip install -q pytest .
+	$(PYTHON) -m pytest -q -m vllm tests/test_vllm.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
