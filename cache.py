@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels import Keys, Span
+from train_kernels import Keys, Span
 
 
 @dataclass

@@ -20,8 +20,8 @@ import decode_kernels as kernels
 from cache import Ring
 from errors import say
 from hardware import failure, relative_error
-from kernels import Span
 from model import GPT, Attention, FeedForward, Linear, Mix, RMSNorm
+from train_kernels import Span
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.04}  # of one block's change to its input
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from errors import UserError, first_line, say
-from kernels import FLASH, Keys, Matmul, attention, documents, linear, low_precision_linear
 from model import GPT, Attention, Config, Linear
+from train_kernels import FLASH, Keys, Matmul, attention, documents, linear, low_precision_linear
 
 T = TypeVar("T")
 LOW_PRECISIONS = {"fp8": (8, 9), "mxfp8": (10, 0)}  # and the compute capability that each needs

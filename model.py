@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from cache import Cache, Ring
 from errors import UserError
-from kernels import HeadLoss, Keys, Matmul, Span, attention, linear
+from train_kernels import HeadLoss, Keys, Matmul, Span, attention, linear
 
 STATE, PREDICTION, BOTH = slice(0, 1), slice(-1, None), slice(None)  # a lone stream is state and prediction at once
 

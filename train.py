@@ -30,10 +30,10 @@ from data.loader import row_count, training_rows
 from errors import UserError, require, say, script
 from evaluation.loss import score_tokens
 from hardware import Hardware, Runtime, open_device, rank, resolve_precision, synchronize, world_size
-from kernels import Batch, as_batch
 from model import GPT, Config
 from progress import Progress, announce
 from runs import Run
+from train_kernels import Batch, as_batch
 
 
 @dataclass(frozen=True)

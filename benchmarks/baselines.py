@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from errors import require
-from kernels import Span
 from model import BOTH, GPT, Attention, Block, Config, rotate
+from train_kernels import Span
 
 
 def qwen3(config: Config, device: torch.device, sliding: bool, positions: int) -> Any:

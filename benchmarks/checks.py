@@ -23,8 +23,8 @@ from hardware import (
     open_device,
     relative_error,
 )
-from kernels import FLASH, low_precision_linear
 from model import GPT, Config
+from train_kernels import FLASH, low_precision_linear
 
 
 def check(name: str, measure: Callable[[], float], tolerance: float, offered: bool = True) -> Row:

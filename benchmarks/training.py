@@ -11,9 +11,9 @@ from benchmarks import baselines
 from benchmarks.measure import Options, Row, once, peak_gib, profile, start_afresh, timed
 from errors import UserError, first_line, say
 from hardware import Runtime, mfu, open_device
-from kernels import Batch, as_batch
 from model import GPT, Config
 from train import Learner, Settings
+from train_kernels import Batch, as_batch
 
 VARIANTS = {"control": {}, "pause": {"free_pause": True}, "shared FFN": {"free_pause": True, "shared_ffn": True}}
 PAPER_COSTS = {"pause": "1.57, 1.33, 1.14", "shared FFN": "1.35, 1.20, 1.09"}  # full, 42.5% and 75%, on B200s

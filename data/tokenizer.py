@@ -155,8 +155,8 @@ def get_tokenizer(name: str, eot: str | None = None) -> Tokenizer:
         return described(kind="bytes", name=name)
     if name in tiktoken.list_encoding_names():
         return download_tiktoken(name)
-    if (path / SPEC).is_file():
-        return load_tokenizer(path)
+    if saved := [*path.glob(SPEC), *path.glob(f"step_*/{SPEC}")]:  # a data set, a checkpoint or a run
+        return load_tokenizer(saved[0].parent)
     if path.is_dir():
         path /= "tokenizer.json"
     elif not path.exists() and path.suffix.lower() != ".json":

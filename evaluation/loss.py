@@ -11,8 +11,8 @@ from data.loader import validation_rows
 from data.shards import Tokens
 from data.tokenizer import Tokenizer
 from hardware import gather, rank, world_size
-from kernels import as_batch
 from model import GPT
+from train_kernels import as_batch
 
 
 class Score(NamedTuple):

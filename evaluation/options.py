@@ -7,8 +7,8 @@ import torch
 from tqdm import tqdm
 
 from hardware import gather, rank, world_size
-from kernels import linear
 from model import GPT
+from train_kernels import linear
 
 
 class Option(NamedTuple):

@@ -15,7 +15,7 @@ from runs import read_log
 from serving.hf_tokenizer import to_hugging_face
 
 ROOT = Path(__file__).parent.parent
-CODE = ("serving/configuration_nanopause", "serving/modeling_nanopause", "model", "cache", "kernels", "errors")
+CODE = ("serving/configuration_nanopause", "serving/modeling_nanopause", "model", "cache", "train_kernels", "errors")
 MAX_POSITIONS = 32_768  # the model has no limit, but servers size their tables by one
 
 CARD = """---

@@ -9,9 +9,9 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from kernels import Keys, Span, linear
 from model import GPT, Config
 from serving.configuration_nanopause import NanopauseConfig
+from train_kernels import Keys, Span, linear
 
 
 @dataclass

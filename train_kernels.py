@@ -1,4 +1,7 @@
-"""What depends on the device in training: attention, low-precision matmuls and the loss."""
+"""What depends on the device in training: attention, low-precision matmuls and the loss.
+
+Do not call this file kernels.py: transformers imports a package of that name, which it would hide.
+"""
 
 import inspect
 import re
