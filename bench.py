@@ -21,8 +21,9 @@ from benchmarks.training import bench_train
 from configurator import checked, declared, fill, parse_flags, read_configs
 from errors import UserError, require, say, script
 from evaluation.tables import markdown
-from hardware import Hardware, environment, open_device, world_size
+from hardware import Hardware, environment, open_device
 from model import Config
+from ranks import world_size
 from train import Settings, micro_batch_size
 
 

@@ -29,8 +29,9 @@ from errors import UserError, say, script
 from evaluation.figure import draw
 from evaluation.report import Report, read_arms
 from evaluation.tables import markdown
-from hardware import Hardware, on_first_rank, rank
+from hardware import Hardware
 from model import PAUSE_KEYS, Config
+from ranks import on_first_rank, rank
 from runs import FREE_KEYS, SCHEDULE_KEYS, differences
 from train import Settings, configure, train
 

@@ -26,7 +26,8 @@ from data.shards import ShardWriter, Tokens
 from errors import UserError, require, say, script
 from evaluation import core, embedding
 from evaluation.loss import score_tokens
-from hardware import Hardware, Runtime, on_first_rank, rank
+from hardware import Hardware, Runtime
+from ranks import on_first_rank, rank
 from sample import load
 
 Results = Iterator[dict[str, Any]]

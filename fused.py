@@ -23,6 +23,7 @@ from hardware import failure, relative_error
 from model import GPT, Attention, FeedForward, Linear, Mix, RMSNorm
 from train_kernels import Span
 
+PROGRAMS = 256  # attention is split until it has about two for each multiprocessor
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.04}  # of one block's change to its input
 
 
@@ -64,7 +65,7 @@ def attend(self: Attention, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, span:
     streams, batch, _, width = q.shape
     ring, head, pairs = rings[0], self.head_dim, batch * self.n_kv_head
     group, queries, block_d = width // head // self.n_kv_head, q.numel() // head, max(16, next_power_of_2(head))
-    splits = min(32, next_power_of_2(cdiv(256, pairs)))  # enough programs for two on each multiprocessor
+    splits = min(32, next_power_of_2(cdiv(PROGRAMS, pairs)))
     out, lse = q.new_empty(q.shape), q.new_empty(queries, splits, dtype=torch.float32)
     parts = out if splits == 1 else lse.new_empty(queries, splits, head)
     gains = (getattr(norm, "weight", None) for norm in (self.q_norm, self.k_norm))

@@ -1,6 +1,5 @@
-"""The machine at hand: its device and ranks, and which precision and attention back end work on it."""
+"""The machine at hand: its device, and which precision and attention back end work on it."""
 
-import atexit
 import os
 import platform
 import subprocess
@@ -9,18 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from errors import UserError, first_line, say
 from model import GPT, Attention, Config, Linear
+from ranks import gather, join_ranks, world_size
 from train_kernels import FLASH, Keys, Matmul, attention, documents, linear, low_precision_linear
 
-T = TypeVar("T")
 LOW_PRECISIONS = {"fp8": (8, 9), "mxfp8": (10, 0)}  # and the compute capability that each needs
 ATTENTION_TOLERANCE = 0.02  # relative errors: bf16 rounding gives under 0.01
 MATMUL_TOLERANCE = 0.1  # fp8 rounding gives 0.04 to 0.06
@@ -50,39 +48,6 @@ class Hardware:
     compile: bool | None = None  # None: on CUDA only
 
 
-# ---------------------------------------------------------------------------------------------------- ranks
-
-
-def rank() -> int:
-    return int(os.environ.get("RANK", 0))
-
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
-    values = [value] * world_size()
-    if dist.is_initialized():
-        dist.all_gather_object(values, value)
-    return values
-
-
-def on_first_rank(action: Callable[[], T]) -> T:
-    """Act once for the whole job. Every rank gets the result, or the UserError."""
-    result: Any = None
-    if rank() == 0:
-        try:
-            result = action()
-        except UserError as error:
-            result = error
-    result = gather(result)[0]
-    if isinstance(result, UserError):
-        raise result
-    return result
-
-
 def open_device(name: str) -> torch.device:
     """This rank's device. Under torchrun it also joins the other ranks."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available() and world_size() == 1, "cpu": True}
@@ -98,9 +63,7 @@ def open_device(name: str) -> torch.device:
                 f"there is no {device}: this node has {torch.cuda.device_count()} GPUs, so start fewer ranks"
             )
         torch.cuda.set_device(device)
-    if world_size() > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if kind == "cuda" else "gloo", device_id=device if kind == "cuda" else None)
-        atexit.register(dist.destroy_process_group)
+    join_ranks(device)
     return device
 
 
@@ -229,6 +192,11 @@ def resolve_precision(name: str, device: torch.device) -> Any:
     return name if name != "auto" else "bf16" if has_bf16 else "fp32"
 
 
+def recomputed(forward: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """A function of our own, since Dynamo does not start tracing inside torch's."""
+    return checkpoint(forward, *arguments, use_reentrant=False)
+
+
 class Runtime:
     """What a `Hardware` comes to on this machine. It is applied to a model from the outside."""
 
@@ -253,7 +221,7 @@ class Runtime:
             elif isinstance(module, Linear) and not any(size % 32 for size in module.weight.shape):
                 module.matmul = self.matmul
         for block in model.blocks if recompute else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+            block.forward = partial(recomputed, block.forward)  # type: ignore[method-assign]
         for module in [*model.blocks, model.loss] if self.compile else ():
             module.compile(fullgraph=True, dynamic=False)
         return model

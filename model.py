@@ -270,6 +270,11 @@ class GPT(nn.Module):
         empty = self.embed.weight.new_zeros(batch, self.config.n_kv_head, 0, self.config.head_dim, dtype=self.dtype)
         return Cache([self.config.windows(layer) for layer in range(self.config.n_layer)], empty)
 
+    def for_inference(self, dtype: torch.dtype) -> "GPT":
+        """Drop the fp32 master weights."""
+        self.dtype = dtype
+        return self.requires_grad_(False).to(dtype)
+
     def switched(self, free_pause: bool) -> "GPT":
         """A model on these same weights, with the pause on or off. Tensors that only it has are newly drawn."""
         model = GPT(replace(self.config, free_pause=free_pause))

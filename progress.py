@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from data.loader import row_count
 from errors import require, say
-from hardware import device_name, mfu, rank, world_size
+from hardware import device_name, mfu
 from model import GPT
+from ranks import rank, world_size
 from runs import Run
 
 

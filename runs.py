@@ -18,8 +18,9 @@ from configurator import fill
 from data.dataset import Dataset
 from data.files import locked, read_versioned, sync, write_text
 from errors import UserError, say
-from hardware import environment, on_first_rank, rank
+from hardware import environment
 from model import GPT, PAUSE_KEYS, Config
+from ranks import on_first_rank, rank
 
 if TYPE_CHECKING:
     from train import Settings

@@ -53,9 +53,8 @@ def load(run: str | Path, device: str = "auto", precision: str = "auto") -> tupl
     checkpoint, where = open_checkpoint(run), open_device(device)
     if precision in LOW_PRECISIONS:
         say(f"{precision} is for training: this runs in bf16")
-    model = checkpoint.model().requires_grad_(False)
-    model.dtype = torch.float32 if resolve_precision(precision, where) == "fp32" else torch.bfloat16
-    return model.to(where).to(model.dtype), checkpoint.tokenizer()
+    dtype = torch.float32 if resolve_precision(precision, where) == "fp32" else torch.bfloat16
+    return checkpoint.model().for_inference(dtype).to(where), checkpoint.tokenizer()
 
 
 def stream(
@@ -107,8 +106,10 @@ def main() -> None:
     started = time.perf_counter()
     runs, flags = parse_flags(__doc__, Options, Sampling, Hardware)
     options, sampling, hardware = fill(Options, flags), fill(Sampling, flags), fill(Hardware, flags)
-    if len(runs) != 1 or options.num_samples < 1:
-        raise UserError('give one run, and at least one sample: python sample.py RUN --prompt "some text"')
+    if len(runs) != 1:
+        raise UserError('give one run, and put the prompt in quotes: python sample.py RUN --prompt "some text"')
+    if options.num_samples < 1:
+        raise UserError("num_samples must be above 0")
     if hardware.attention not in ("auto", "sdpa"):
         raise UserError(f"attention={hardware.attention} cannot read a cache: leave --attention out")
     samples = [Sample(prompt) for prompt in read_prompts(options) for _ in range(options.num_samples)]

@@ -29,9 +29,10 @@ from data.dataset import Dataset, open_dataset
 from data.loader import row_count, training_rows
 from errors import UserError, require, say, script
 from evaluation.loss import score_tokens
-from hardware import Hardware, Runtime, open_device, rank, resolve_precision, synchronize, world_size
+from hardware import Hardware, Runtime, open_device, resolve_precision, synchronize
 from model import GPT, Config
 from progress import Progress, announce
+from ranks import rank, world_size
 from runs import Run
 from train_kernels import Batch, as_batch
 

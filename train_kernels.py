@@ -194,8 +194,10 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     # F.linear would go to MKL, which on AMD processors is two to three times slower than either of these.
     if torch.is_grad_enabled():
         return OneDnnLinear.apply(x, weight)
-    if 2 <= x.numel() // x.size(-1) <= 8:  # a decode step's few rows, which this way round cost no more than one
-        return (weight @ x.reshape(-1, x.size(-1)).T).T.contiguous().view(*x.shape[:-1], -1)
+    rows = x.reshape(-1, x.size(-1))
+    if len(rows) <= 4 and len(weight) % 2 == 0:  # a decode step, in which this way two streams cost what one does
+        halves = torch.bmm(weight.unflatten(0, (2, -1)), rows.T.expand(2, -1, -1))
+        return halves.flatten(0, 1).T.contiguous().view(*x.shape[:-1], len(weight))
     return one_dnn(x, weight)
 
 

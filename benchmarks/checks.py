@@ -82,8 +82,9 @@ def bench_check(config: Config, hardware: Hardware) -> Iterator[Row]:
 
     for dtype in fused.TOLERANCE if on_gpu else [torch.float32]:
         for name in fused.TWINS:
-            model = GPT(variant(short, "shared FFN" if name.startswith("Mix") else "pause")).to(device, dtype)
-            model.dtype = dtype
+            model = (
+                GPT(variant(short, "shared FFN" if name.startswith("Mix") else "pause")).for_inference(dtype).to(device)
+            )
             for gate in (p for key, p in model.named_parameters() if ".mix." in key):
                 torch.nn.init.normal_(gate, std=0.05)
             for batch in (1, 32) if on_gpu else (1,):

@@ -29,14 +29,15 @@ class Options:
     batches: list[int] = field(default_factory=lambda: [1, 8, 32])  # decode
     contexts: list[int] = field(default_factory=lambda: [128, 1024, 8192])  # decode
     new_tokens: int = 64  # decode
+    rounds: int = 3  # decode: the median of this many is shown
     tokenizer: str = "bytes"  # prepare and core
     core: Path | None = None  # core: the bundle's folder
     max_items: int = 50  # core: of each task
     json: bool = False
 
     def __post_init__(self) -> None:
-        if min([*self.micro_batches, *self.batches, *self.contexts, self.max_items, self.new_tokens - 1]) < 1:
-            raise UserError("batches, contexts and max_items must be above 0, and new_tokens above 1")
+        if min([*self.micro_batches, *self.batches, *self.contexts, self.max_items, self.new_tokens, self.rounds]) < 1:
+            raise UserError("batches, contexts, new_tokens, rounds and max_items must be above 0")
 
 
 def once(work: Callable[[], Any], device: torch.device) -> float:

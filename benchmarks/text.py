@@ -65,8 +65,7 @@ def bench_core(config: Config, hardware: Hardware, options: Options) -> Iterator
     tasks, tokenizer = read_tasks(options.core), get_tokenizer(options.tokenizer)
     config = replace(config, vocab_size=tokenizer.vocab_size)
     runtime = Runtime(hardware, config, training=False)
-    model = GPT(config).to(runtime.device, runtime.dtype)
-    model.dtype = runtime.dtype
+    model = GPT(config).for_inference(runtime.dtype).to(runtime.device)
     baseline = qwen3(config, runtime.device, False, config.seq_len).to(runtime.dtype).eval()
 
     def seconds(task: Task, limit: int) -> tuple[float, float]:

@@ -11,8 +11,8 @@ from data.tokenizer import Tokenizer
 from decode import Sampling
 from errors import UserError
 from evaluation.options import Option, score_options, shared_length
-from hardware import gather, rank, world_size
 from model import GPT
+from ranks import gather, rank, world_size
 from sample import Sample, stream
 
 GENERATION_BATCH = 16

@@ -10,8 +10,8 @@ from tqdm import tqdm
 from data.loader import validation_rows
 from data.shards import Tokens
 from data.tokenizer import Tokenizer
-from hardware import gather, rank, world_size
 from model import GPT
+from ranks import gather, rank, world_size
 from train_kernels import as_batch
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from hardware import gather, rank, world_size
 from model import GPT
+from ranks import gather, rank, world_size
 from train_kernels import linear
 
 

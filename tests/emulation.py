@@ -1,0 +1,68 @@
+"""FlashAttention's two interfaces on CPU, by its own formulas, so that all our code above them runs without a GPU."""
+
+import sys
+import types
+
+import torch
+
+
+def scores_of(q, k, starts, left):
+    position = torch.arange(len(q))
+    document, distance = torch.bucketize(position, starts, right=True), position[:, None] - position
+    visible = (document[:, None] == document) & (distance >= 0) & (distance <= (len(q) if left is None else left))
+    assert starts.dtype == torch.int32 and starts[0] == 0 and starts[-1] == len(q)
+    return (q.transpose(0, 1) @ k.permute(1, 2, 0) * q.size(2) ** -0.5).masked_fill(~visible, -torch.inf)
+
+
+def widened(q, *kv):
+    return [x.float().repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (q, *kv)]
+
+
+def forward(q, k, v, starts, left):
+    q32, k, v = widened(q, k, v)
+    scores = scores_of(q32, k, starts, left)
+    return (scores.softmax(-1) @ v.transpose(0, 1)).transpose(0, 1).contiguous().to(q.dtype), scores.logsumexp(-1)
+
+
+def backward(grad, q, k, v, out, lse, starts, left):
+    """As in the real kernels, the probabilities come from the given `lse` and the correction from the given `out`."""
+    q32, k32, v32, grad, out = widened(q, k, v, grad, out)
+    p = (scores_of(q32, k32, starts, left) - lse[..., None]).exp()
+    ds = p * (torch.einsum("ihd,jhd->hij", grad, v32) - (grad * out).sum(-1).T[..., None]) * q.size(2) ** -0.5
+    dk, dv = torch.einsum("hij,ihd->jhd", ds, q32), torch.einsum("hij,ihd->jhd", p, grad)
+    dk, dv = (x.unflatten(1, (k.size(1), -1)).sum(2).to(q.dtype) for x in (dk, dv))
+    return torch.einsum("hij,jhd->ihd", ds, k32).to(q.dtype), dk, dv
+
+
+def install_fa4(monkeypatch, off_by=0):
+    def mask(
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window_size_left=None, window_size_right=0
+    ):
+        assert causal and window_size_right == 0 and cu_seqlens_q.diff().max() <= max_seqlen_q == max_seqlen_k
+        return cu_seqlens_k, None if window_size_left is None else window_size_left + off_by
+
+    module = types.SimpleNamespace(
+        _flash_attn_fwd=lambda q, k, v, return_lse, **keys: (*forward(q, k, v, *mask(**keys)), None, None, None),
+        _flash_attn_bwd=lambda q, k, v, out, dout, lse, **keys: backward(dout, q, k, v, out, lse, *mask(**keys)),
+        __spec__=None,
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", module)
+
+
+def install_varlen():
+    """CPU kernels under torch's own varlen_attn, for as long as the returned library lives."""
+
+    def left(causal, window_size_left=None, window_size_right=None, **_):
+        assert causal or window_size_right == 0
+        return None if window_size_left == -1 else window_size_left
+
+    def flash_forward(q, k, v, starts, _, max_q, max_k, dropout, causal, debug, **keys):
+        return *forward(q, k, v, starts, left(causal, **keys)), *(torch.empty(0) for _ in range(3))
+
+    def flash_backward(grad, q, k, v, out, lse, starts, _, max_q, max_k, dropout, causal, state, unused, **keys):
+        return backward(grad, q, k, v, out, lse, starts, left(causal, **keys))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", flash_forward, "CPU")
+    library.impl("_flash_attention_backward", flash_backward, "CPU")
+    return library

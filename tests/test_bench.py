@@ -1,0 +1,66 @@
+"""That the benchmark measures the right things. No test here depends on how long anything takes."""
+
+import pytest
+import torch
+from helpers import TINY, VARIANTS, call, prose, random_model, run, run_json, write_jsonl
+
+from benchmarks import baselines, checks
+from model import GPT, Config
+
+QUICK = [*TINY, "--seconds=0", "--head_dim=16"]
+
+
+def test_the_two_pass_baseline_is_the_same_model():
+    ours, baseline = random_model(**VARIANTS["pause"]), baselines.in_two_passes(random_model(**VARIANTS["pause"]))
+    tokens = torch.randint(257, (2, 32))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(m(tokens, tokens), list(m.parameters())) for m in (ours, baseline))
+    )
+
+
+@torch.no_grad()
+def test_the_interleaved_baseline_is_the_same_model():
+    baseline = baselines.interleaved(random_model(**VARIANTS["pause"]), torch.device("cpu"))
+    tokens = torch.randint(257, (2, 32))
+    torch.testing.assert_close(baseline(tokens), random_model(**VARIANTS["pause"])(tokens), atol=1e-4, rtol=0)
+
+
+def test_the_transformers_baseline_has_our_parameters():
+    config = Config(vocab_size=256)
+    sizes = [
+        sum(p.numel() for p in m.parameters())
+        for m in (GPT(config), baselines.qwen3(config, torch.device("cpu"), True, 256))
+    ]
+    assert sizes[0] == sizes[1]
+
+
+def test_train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = {row["form"]: row for row in run_json("bench", "train", *QUICK, "--profile")}
+    assert len(rows) == 6 and (tmp_path / "out/traces/shared_FFN_fp32.json").exists()
+    pause, control, theirs = rows["pause"], rows["control"], rows["transformers, all full"]
+    assert pause["vs_transformers"] == pytest.approx(pause["tokens_per_s"] / theirs["tokens_per_s"])
+    assert pause["cost_75"] == pytest.approx(0.75 + 0.25 * control["with_optimizer"] / pause["with_optimizer"])
+
+
+def test_decode():
+    rows = run_json("bench", "decode", *QUICK, "--batches=2", "--contexts=40", "--new_tokens=3", "--rounds=1")
+    assert [row["form"] for row in rows] == ["standard", "pause", "shared FFN", "pause, top-p", "transformers"]
+    assert {row["cache_bytes"] for row in rows[:4]} == {2 * 42 * 2 * 2 * 16 * 4}
+
+
+def test_prepare(tmp_path, bpe):
+    table = run("bench", "prepare", write_jsonl(tmp_path / "a.jsonl", prose(50)), "--tokenizer", bpe, "--seconds=0")
+    assert "prepare_mb_per_s" in table and len(table.splitlines()) == 3
+
+
+def test_check_passes_and_can_fail(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    results = {row["kernel"]: row["result"] for row in run_json("bench", "check", *QUICK)}
+    assert (
+        results["a step in mxfp8 (emulated)"] == results["attention sdpa"] == "ok"
+        and "not offered" in results["attention fa4"]
+    )
+    monkeypatch.setattr(checks, "low_precision_linear", lambda *_: lambda x, w: 2 * x @ w.T)
+    status, out, _ = call("bench", "check", *QUICK)
+    assert status == 1 and "FAILED" in out

@@ -1,0 +1,104 @@
+"""The Triton kernels against their plain twins: on a GPU if there is one, otherwise in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import VARIANTS, finish, random_model, spawn
+
+import model as plain
+from data.tokenizer import get_tokenizer
+from decode import Decoder, Sampling, draw
+
+pytest.importorskip("triton")
+import fused
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def small(**keys):
+    return random_model(**dict(n_layer=2, n_head=2, n_kv_head=1) | keys).requires_grad_(False).to(DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    monkeypatch.setattr(fused, "PROGRAMS", 4)  # the interpreter runs them one after another
+
+
+@pytest.mark.parametrize(
+    ("keys", "batch", "capacity"),
+    [
+        (VARIANTS["control"] | dict(qk_norm=False, rope_fraction=0), 1, 1),
+        (VARIANTS["pause"] | dict(d_model=72, d_ffn=50, head_dim=24, seq_len=200, window=70), 1, 333),
+        (VARIANTS["pause"] | dict(n_head=6, n_kv_head=2, seq_len=100), 3, 45),
+        (VARIANTS["shared"] | dict(n_head=9, window=1), 2, 40),
+        (VARIANTS["all"], 33, 9),
+    ],
+)
+def test_each_block_equals_its_twin(keys, batch, capacity):
+    assert fused.kernel_error(small(**keys), fused.TWINS, batch, capacity, torch.float32) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["pause", "shared"])
+def test_fused_decoding_equals_plain_past_the_window(name, capsys):
+    model, outputs = small(**VARIANTS[name], seq_len=6, window=3), []
+    for kernels in (False, True):
+        decoder = Decoder(model, get_tokenizer("bytes"), 2, 12, Sampling(7, temperature=2.0, top_p=0.8), fast=False)
+        if kernels:
+            decoder.use_kernels()
+        decoder.prefill([[256], [256, 1, 2, 3]])
+        outputs.append(list(decoder.steps()))
+    assert capsys.readouterr().err == "" and decoder.draw is fused.draw
+    assert decoder.stepper.blocks[0].attn.forward.__func__ is fused.attend
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("top_p", [1e-6, 0.3, 0.95])
+def test_the_draw_equals_its_twin(top_p):
+    scores, noise = 3 * torch.randn(2, 3, 9000, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    scores[:, ::3] = -torch.inf
+    assert torch.equal(fused.draw(scores, scores + noise, top_p), draw(scores, scores + noise, top_p))
+
+
+def gelu(self, x, norm=None):
+    return F.gelu(self.gate(norm(x))) * self.up(norm(x))
+
+
+def slightly_sharper(self, q, keys, span, read=plain.Attention.read):
+    return read(self, 1.005 * q, keys, span)
+
+
+def shorter_reach(self, q, keys, span, read=plain.Attention.read):
+    return read(self, q, [keys[0]._replace(window=min(keys[0].window, 30))], span)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "edit", "twin"),
+    [
+        (plain.FeedForward, "hidden", gelu, "FeedForward.hidden"),
+        (plain.Attention, "read", slightly_sharper, "Attention.forward"),
+        (plain.Attention, "read", shorter_reach, "Attention.forward"),
+    ],
+)
+def test_an_edit_to_the_model_is_never_bypassed(monkeypatch, capsys, kind, method, edit, twin):
+    monkeypatch.setattr(kind, method, edit)
+    model = small(**VARIANTS["pause"], n_layer=1, full_every=1)
+    stepper, token = fused.checked_model(model, 1, 40), torch.tensor([[7]], device=DEVICE)
+    (message,) = capsys.readouterr().err.splitlines()
+    assert f"plain {twin} of model.py" in message
+    torch.testing.assert_close(*(m(token, cache=model.new_cache(1)) for m in (stepper, model)))
+
+
+def test_the_kernels_compile_for_hopper_and_fit_its_shared_memory():
+    out, _ = finish(spawn("tests/compile_for_gpu.py", 90, 1, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    kernels = [line.split() for line in out.splitlines()]
+    assert {name.removesuffix("_kernel") for name, _ in kernels} == {
+        "qkv",
+        "attention",
+        "merge",
+        "linear",
+        "mix",
+        "draw",
+    }
+    assert max(int(size) for _, size in kernels) <= 227 * 1024

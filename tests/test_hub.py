@@ -1,0 +1,48 @@
+"""With real models from the Hugging Face Hub: make test-hub"""
+
+import hashlib
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import ROOT, run
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from checkpoint import open_checkpoint
+from data.encode import Piece, cut, encode_pieces
+from data.tokenizer import get_tokenizer
+from serving.hf_tokenizer import to_hugging_face
+
+pytestmark = pytest.mark.hub
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+TEXT = "".join(path.read_text("utf-8") for path in sorted(ROOT.glob("*.py")))
+
+
+@torch.no_grad()
+def test_smollm2_has_transformers_logits_on_both_sides_of_the_switch(tmp_path):
+    run("convert", SMOL, "--out", tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
+    ours, tokenizer = checkpoint.model(replace(checkpoint.config, pause_from_token=True)), checkpoint.tokenizer()
+    tokens = torch.tensor([[tokenizer.eot, *tokenizer.encode(TEXT)[:200]]])
+    expected = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)(tokens).logits
+    for model in (ours, ours.switched(True)):
+        torch.testing.assert_close(model(tokens), expected, atol=1e-3, rtol=0)
+
+
+def test_gpt2s_ids_are_the_same_whole_in_pieces_and_exported(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
+    for theirs, tiktokens in (("merges.txt", "vocab.bpe"), ("vocab.json", "encoder.json")):
+        url = f"https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/{tiktokens}"
+        shutil.copy(hf_hub_download("openai-community/gpt2", theirs), tmp_path / hashlib.sha1(url.encode()).hexdigest())
+    text = TEXT.replace("<|endoftext|>", "") * 3
+    ours = get_tokenizer("gpt2")
+    expected = [
+        50_256,
+        *Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json")).encode(text).ids,
+    ]
+    pieces = [Piece(part, index == 0) for index, part in enumerate(cut([text]))]
+    assert len(pieces) > 2 and encode_pieces(ours, pieces)[0]["train"].tolist() == expected
+    assert to_hugging_face(ours).encode(text).ids == expected

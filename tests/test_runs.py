@@ -1,0 +1,246 @@
+import errno
+import gc
+import json
+import pickle
+import shutil
+import signal
+import subprocess
+from dataclasses import dataclass
+
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    assert_close_run,
+    assert_same_run,
+    finish,
+    prose,
+    refusal,
+    run,
+    run_json,
+    said,
+    spawn,
+    tensors,
+    wait_until,
+    write_jsonl,
+)
+
+import checkpoint
+import model
+import runs
+import train
+from checkpoint import open_checkpoint, saved_steps
+from data.dataset import open_dataset
+from runs import read_log
+
+ONE_STEP = "--max_minutes=1e-9"
+
+
+def test_stopping_after_every_step_equals_an_unbroken_run(trained, flags, tmp_path):
+    for step in range(1, 13):
+        run("train", *flags, f"--out={tmp_path}", ONE_STEP)
+        assert saved_steps(tmp_path)[-1] == step
+    assert_same_run(tmp_path, trained)
+    assert "has finished" in said("train", *flags, f"--out={tmp_path}")
+
+
+# Each child is forked from one warm process, and gets SIGKILL just before its n-th write, rename or deletion in `out`.
+KILLER = """
+import os, signal, sys, torch._dynamo, train
+out, kills = sys.argv[-1].partition("=")[2], 0
+def kill_at(n):
+    def hook(event, arguments):
+        nonlocal n
+        if event in ("open", "os.rename", "os.remove", "os.rmdir", "os.chmod") and out in str(arguments[0]):
+            n -= event != "open" or arguments[1] != "r"
+            if n == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+    sys.addaudithook(hook)
+for n in [*range(2, 32), -1]:
+    if (child := os.fork()) == 0:
+        kill_at(n)
+        train.main()
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -9), status
+    kills += status == -9
+print(kills)
+"""
+
+
+def test_kill_9_at_any_moment_loses_nothing(trained, flags, tmp_path):
+    kills, _ = finish(spawn("-c", KILLER, *flags, "--save_every=1", "--keep=1", f"--out={tmp_path}"))
+    assert int(kills) > 20 and saved_steps(tmp_path) == [12]
+    assert_same_run(tmp_path, trained)
+
+
+def test_a_torn_log_is_cut_back_to_the_checkpoint(trained, flags, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("step_000012"))
+    (out / "log.jsonl").write_bytes((out / "log.jsonl").read_bytes()[:-30])
+    run("train", *flags, f"--out={out}")
+    assert_same_run(out, trained)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_on_a_step_boundary_and_a_live_job_holds_its_folder(flags, tmp_path, number):
+    arguments = [*flags, "--steps=100000", f"--out={tmp_path}"]
+    process = spawn("train.py", *arguments)
+    wait_until(lambda: read_log(tmp_path), process)
+    message = refusal("train", *arguments)
+    process.send_signal(number)
+    finish(process)
+    assert "another job" in message and saved_steps(tmp_path) == [read_log(tmp_path)[-1]["step"]]
+
+
+def test_resuming_on_another_micro_batch_and_moved_data_sees_the_same_batches(trained, flags, data, tmp_path):
+    run("train", *flags, f"--out={tmp_path / 'run'}", ONE_STEP)
+    moved = shutil.copytree(data, tmp_path / "moved")
+    run("train", *flags, f"--out={tmp_path / 'run'}", "--micro_batch=2", f"--data={moved}", "--keep=5")
+    assert_close_run(tmp_path / "run", trained)
+
+
+def test_resuming_holds_no_more_tensors_than_starting(flags, tmp_path, monkeypatch):
+    step, held = train.Learner.step, []
+
+    def counted(self, *arguments):
+        gc.collect()
+        storages = (x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
+        held.append(sum({id(storage): storage.nbytes() for storage in list(storages)}.values()))
+        return step(self, *arguments)
+
+    monkeypatch.setattr(train.Learner, "step", counted)
+    for _ in range(2):
+        run("train", *flags, f"--out={tmp_path}", ONE_STEP)
+    assert held[1] < 1.01 * held[0]
+
+
+def test_a_used_folder_refuses_other_settings_and_other_data(trained, flags, tmp_path):
+    message = refusal("train", *flags, f"--out={trained}", "--lr=0.5", "--window=6")
+    assert "lr is 0.02 there and 0.5 here" in message and "window is 5 there and 6 here" in message
+    run("prepare", write_jsonl(tmp_path / "other.jsonl", prose(30, seed=5)), "--out", tmp_path / "other")
+    assert "the data in" in refusal("train", *flags, f"--out={trained}", f"--data={tmp_path / 'other'}")
+    logged_only = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("step_*"))
+    assert "seed is 0 there" in refusal("train", *flags, f"--out={logged_only}", "--seed=1")
+
+
+@pytest.mark.parametrize(
+    ("step", "changes"),
+    [
+        (6, ["--shared_ffn", "--pause_window=2", "--pause_from_token"]),
+        (3, ["--pause_start=0.25"]),
+        (6, ["--steps=18", "--pause_start=1"]),
+        (9, ["--steps=24", "--pause_start=0.25"]),
+    ],
+)
+def test_a_branch_equals_the_straight_run(trained, flags, tmp_path, step, changes):
+    parent = trained / f"step_{step:06d}"
+    run("train", *flags, *changes, f"--out={tmp_path / 'branch'}", f"--resume_from={parent}")
+    run("train", *flags, *changes, f"--out={tmp_path / 'straight'}")
+    assert_same_run(tmp_path / "branch", tmp_path / "straight")
+    assert read_log(tmp_path / "branch")[step]["seconds"] > open_checkpoint(parent).facts["totals"]["seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("step", "change", "expected"),
+    [
+        (6, "--pause_start=0.25", "part after 3 steps"),
+        (9, "--shared_ffn", "shared_ffn is False there"),
+        (6, "--seed=1", "seed is 0 there"),
+        (12, "--steps=18", "steps is 12 there and 18 here"),
+        (6, "--steps=4", "has done 6 steps"),
+    ],
+)
+def test_a_branch_whose_past_would_differ_is_refused(trained, flags, tmp_path, step, change, expected):
+    assert expected in refusal("train", *flags, change, f"--out={tmp_path}", f"--resume_from={trained}/step_{step:06d}")
+
+
+def test_a_forks_new_setting_and_tensor_start_from_an_older_control(trained, flags, tmp_path, monkeypatch):
+    @dataclass(frozen=True)
+    class Forked(model.Config):
+        scaled: bool = False
+
+    init, predict = model.GPT.__init__, model.GPT.predict
+
+    def forked_init(self, config):
+        init(self, config)
+        self.scale = torch.nn.Parameter(torch.ones(32)) if config.free_pause and config.scaled else 1
+
+    for module in (checkpoint, runs, train):
+        monkeypatch.setattr(module, "Config", Forked)
+    monkeypatch.setattr(runs, "PAUSE_KEYS", (*model.PAUSE_KEYS, "scaled"))
+    monkeypatch.setattr(model.GPT, "__init__", forked_init)
+    monkeypatch.setattr(model.GPT, "predict", lambda self, *a, **k: predict(self, *a, **k) * self.scale)
+    run("train", *flags, "--scaled", f"--out={tmp_path / 'branch'}", f"--resume_from={trained}/step_000006")
+    run("train", *flags, "--scaled", f"--out={tmp_path / 'straight'}")
+    assert_same_run(tmp_path / "branch", tmp_path / "straight")
+    assert tensors(tmp_path / "branch")["scale"].std() > 0
+    monkeypatch.undo()
+    assert "model key scaled" in refusal("sample", tmp_path / "branch")
+
+
+def test_init_from_takes_shape_and_weights_only(trained, data, tmp_path):
+    keys = ["--steps=1", "--batch_tokens=64", "--lr=0", "--adam_lr=0", "--pause_start=0", "--device=cpu"]
+    keys += [f"--data={data}", f"--init_from={trained}"]
+    run("train", *keys, f"--out={tmp_path / 'a'}")
+    torch.testing.assert_close(tensors(tmp_path / "a"), tensors(trained), rtol=0, atol=0)
+    assert tensors(tmp_path / "a", "optimizer")["embed.weight.step"] == 1 and len(read_log(tmp_path / "a")) == 1
+    assert "does not fit" in refusal("train", *keys, f"--out={tmp_path / 'b'}", "--n_layer=2")
+    assert "init_from" in refusal("train", *keys, f"--out={tmp_path / 'a'}", f"--init_from={trained}/step_000009")
+
+
+def test_pruning_spares_save_at_even_when_a_later_job_omits_it(flags, tmp_path):
+    run("train", *flags, f"--out={tmp_path}", "--save_at=1", ONE_STEP)
+    run("train", *flags, f"--out={tmp_path}", "--save_every=2", "--save_at=5")
+    assert saved_steps(tmp_path) == [1, 5, 10, 12]
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_good(trained, flags, tmp_path, monkeypatch):
+    def full(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run("train", *flags, f"--out={tmp_path}", "--keep=1", ONE_STEP)
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "save_file", full)
+        assert "No space left" in refusal("train", *flags, f"--out={tmp_path}", "--keep=1")
+    assert saved_steps(tmp_path) == [1] and not (tmp_path / ".saving").exists()
+    run("train", *flags, f"--out={tmp_path}")
+    assert_same_run(tmp_path, trained)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "config.json", "tokenizer_spec.json"])
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "gone"])
+def test_a_damaged_checkpoint_is_named_with_the_way_back(trained, flags, tmp_path, file, damage):
+    out = shutil.copytree(trained, tmp_path / "my run")
+    path = out / "step_000012" / file
+    content = path.read_bytes()[:-20] + b"\0" * 20 * (damage == "zeroed")
+    path.unlink() if damage == "gone" else path.write_bytes(content)
+    message = refusal("train", *flags, f"--out={out}")
+    assert "step_000012" in message and "step_000009" in message
+    subprocess.run(message.split("`")[1], shell=True, check=True)
+    run("train", *flags, f"--out={out}")
+    assert_same_run(out, trained)
+
+
+def test_a_checkpoint_runs_no_code_and_an_unknown_format_is_refused(trained, data, flags, tmp_path):
+    moved = shutil.copytree(trained / "step_000012", tmp_path / "moved")
+    assert {path.suffix for path in moved.iterdir()} == {".json", ".safetensors"}
+    assert run_json("sample", moved, "--max_new_tokens=3") == run_json("sample", trained, "--max_new_tokens=3")
+    (moved / "model.safetensors").write_bytes(pickle.dumps({"embed.weight": torch.ones(1)}))
+    assert "damaged" in refusal("sample", moved)
+    for path in (moved / "config.json", shutil.copytree(data, tmp_path / "data") / "meta.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    assert "format 99" in refusal("sample", moved)
+    assert "format 99" in refusal("train", *flags, f"--data={tmp_path / 'data'}")
+
+
+def test_format_1_opens_whole(tmp_path):
+    """Users have files like these. Never make them again: every later version must open them as they are."""
+    stored = shutil.copytree(ROOT / "tests/format_1", tmp_path / "stored")
+    data = open_dataset(stored / "data")
+    assert data.tokenizer.decode(data.val.read(0, 100)) == "A pause costs nothing."
+    (score,) = run_json("eval", stored / "run", "--data", stored / "data", "--device=cpu")
+    assert score["loss"] == pytest.approx(read_log(stored / "run")[-1]["val_loss"], abs=1e-5)
+    run("train", stored / "settings.py", f"--data={stored / 'data'}", f"--out={stored / 'run'}")
+    expected = json.loads((stored / "losses.json").read_text())
+    assert [entry["loss"] for entry in read_log(stored / "run")] == pytest.approx(expected, abs=1e-4)
