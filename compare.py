@@ -106,7 +106,7 @@ def make_plan(values: dict[str, Any], options: Options) -> list[Job]:
                 if not differences(asdict(other.config) | asdict(other.settings), keys, FREE_KEYS):
                     raise UserError(f"{job.out.name} is the same run as {other.out.name}: drop it or change it")
             if family:
-                control, may_differ = family[0], {*FREE_KEYS, *SCHEDULE_KEYS, *PAUSE_KEYS} - {"init_from"}
+                control, may_differ = family[0], {*FREE_KEYS, *SCHEDULE_KEYS, *PAUSE_KEYS}
                 if not differences(asdict(control.config) | asdict(control.settings), keys, may_differ):
                     job.control = control
                     job.start = min(job.settings.steps - 1, control.settings.shared_steps(job.settings))

@@ -41,7 +41,8 @@ def product(
 
 def tuned(kernel):
     """Choose the tiles by timing them, once a shape and machine. The interpreter has no clock, and takes the first."""
-    tiles = [(16, 128, 5), (16, 512, 3), (32, 256, 4), (64, 128, 4)][: 1 if triton.knobs.runtime.interpret else None]
+    tiles = [(16, 128, 5), (16, 512, 3), (32, 256, 4), (64, 128, 4), (32, 64, 4)]  # any too large for a GPU are skipped
+    tiles = tiles[:1] if triton.knobs.runtime.interpret else tiles
     configs = [Config(dict(BLOCK_N=n, BLOCK_K=k), num_stages=stages) for n, k, stages in tiles]
 
     def for_dtype(configs, arguments, **_):  # fp32 is for checks, and not worth compiling four times

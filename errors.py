@@ -3,6 +3,7 @@
 import errno
 import functools
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -36,6 +37,8 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
 
     @functools.wraps(main)
     def run() -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what this locale cannot show
         try:
             return main()
         except KeyboardInterrupt:

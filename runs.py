@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # These say where and how the work is done, not what it comes to, so they may change when a run resumes.
 FREE_KEYS = (
-    *("data", "out", "resume_from", "init_from", "micro_batch", "recompute", "attention", "compile", "device"),
+    *("data", "out", "resume_from", "micro_batch", "recompute", "attention", "compile", "device"),
     *("eval_every", "save_every", "save_at", "keep", "max_minutes", "wandb", "free_pause"),
 )
 SCHEDULE_KEYS = ("steps", "warmup_steps", "cooldown", "pause_start")
@@ -53,6 +53,16 @@ def differences(old: dict[str, Any], new: dict[str, Any], ignore: Iterable[str] 
     ]
 
 
+def inherited_keys(settings: "Settings") -> dict[str, Any]:
+    """The model keys that `init_from` brings. A run that has a checkpoint no longer needs its source for them."""
+    if not settings.init_from:
+        return {}
+    steps = saved_steps(Path(settings.out))
+    source = step_folder(Path(settings.out), steps[0]) if steps else settings.resume_from or settings.init_from
+    config = open_checkpoint(source).config
+    return {key: value for key, value in asdict(config).items() if config.free_pause or key not in PAUSE_KEYS}
+
+
 class Run:
     """Every rank has one. Only the first writes."""
 
@@ -75,35 +85,32 @@ class Run:
     def open(self) -> Iterator["Run"]:
         with ExitStack() as stack:
             on_first_rank(lambda: stack.enter_context(locked(self.out)))
-            self.record |= on_first_rank(self.claim)
+            self.record["id"] = on_first_rank(self.claim)
             yield self
 
-    def claim(self) -> dict[str, Any]:
-        """Refuse a folder that holds another run. Returns what identifies this one."""
-        source = self.settings.init_from and open_checkpoint(self.settings.init_from)
-        identity = dict(id=uuid.uuid4().hex[:12], init_from=source and f"{source.facts['id']} at step {source.step}")
+    def claim(self) -> str:
+        """Refuse a folder that holds another run. Returns this run's id."""
+        parent, record = self.settings.resume_from, self.out / "run.json"
+        if parent and self.out.resolve() in (Path(parent).resolve(), Path(parent).resolve().parent):
+            raise UserError("a branch needs an --out of its own; to resume a run, leave --resume_from out")
         if not saved_steps(self.out) and not read_log(self.out):
-            return identity
-        if not (self.out / "run.json").exists() and not saved_steps(self.out):
+            return uuid.uuid4().hex[:12]
+        if not record.exists() and not saved_steps(self.out):
             raise UserError(f"{self.out} holds a log.jsonl of something else: choose another --out")
-        kept = (self.out / "run.json").exists()
-        facts = read_versioned(self.out / "run.json", FORMAT) if kept else open_checkpoint(self.out).facts
-        found = self.differences(facts, ()) if facts["train"] else ["it is an imported model, for --init_from"]
-        if facts.get("init_from") != identity["init_from"]:
-            found.append(f"init_from is {facts['train'].get('init_from')} there and other weights here")
-        if found:
-            fix = "choose another --out" + (
-                f", with --resume_from={self.out} to branch" if saved_steps(self.out) else ""
-            )
+        facts = read_versioned(record, FORMAT) if record.exists() else open_checkpoint(self.out).facts
+        if not facts["train"]:
+            raise UserError(f"{self.out} holds an imported model: pass it as --init_from, with another --out")
+        if found := self.differences(facts, ()):
+            fix = "choose another --out, and add --resume_from if it should branch from this one"
             raise UserError(f"{self.out} holds another run ({'; '.join(found)}): {fix}")
-        return {key: facts.get(key) for key in identity}
+        return facts["id"]
 
     def check_branch(self, parent: Checkpoint) -> None:
         """A branch may change whatever the steps already taken did not depend on."""
         if not parent.facts["train"]:
             raise UserError(f"{parent.path} has no optimizer state to resume from: use --init_from")
         unused = () if parent.config.free_pause else PAUSE_KEYS
-        found = self.differences(parent.facts, {*SCHEDULE_KEYS, *unused, "eval_tokens", "precision"})
+        found = self.differences(parent.facts, {*SCHEDULE_KEYS, *unused, "eval_tokens", "precision", "init_from"})
         old, new = fill(type(self.settings), parent.facts["train"]), self.settings
         if parent.step >= new.steps:
             found.append(f"it has done {parent.step} steps and steps is {new.steps} here")

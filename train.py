@@ -12,10 +12,10 @@ import math
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from checkpoint import Tensors, open_checkpoint
+from checkpoint import Tensors
 from configurator import fill, parse_flags, read_configs
 from data.dataset import Dataset, open_dataset
 from data.loader import row_count, training_rows
@@ -32,8 +32,8 @@ from evaluation.loss import score_tokens
 from hardware import Hardware, Runtime, open_device, resolve_precision, synchronize
 from model import GPT, Config
 from progress import Progress, announce
-from ranks import rank, world_size
-from runs import Run
+from ranks import gather, rank, world_size
+from runs import Run, inherited_keys
 from train_kernels import Batch, as_batch
 
 
@@ -55,7 +55,7 @@ class Settings(Hardware):
     eval_tokens: int = 65_536
     save_every: int = 100  # 0: at the last step only
     save_at: list[int] = field(default_factory=list)  # steps that are saved and never pruned
-    keep: int = 2  # of the other checkpoints
+    keep: int = 2  # of the newest checkpoints
     max_minutes: float | None = None  # save and exit after this long
     recompute: bool = False  # recompute activations in the backward pass: less memory, more time
     resume_from: str | None = None  # branch from this checkpoint, with its optimizer and data position
@@ -185,11 +185,13 @@ class Learner:
             losses.append(loss.detach())
         return torch.stack(losses).sum()
 
-    def step(self, batches: list[Batch], lr_scale: float, stop: bool = False) -> tuple[float, float, bool]:
+    def step(
+        self, batches: list[Batch], lr_scale: float, stop: Callable[[], bool] = lambda: False
+    ) -> tuple[float, float, bool]:
         """One step. Returns the loss, the gradient's norm, and whether any rank wants to stop."""
         loss = self.gradients(batches)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        shared = torch.stack([loss, norm, torch.full_like(loss, stop)])
+        shared = torch.stack([loss, norm, torch.full_like(loss, stop())])
         if world_size() > 1:
             dist.all_reduce(shared)
         mean_loss, grad_norm, stops = (total / world_size() for total in shared.tolist())  # the step's only wait
@@ -235,8 +237,8 @@ def batches_from(
 
 
 @contextmanager
-def stop_signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and Ctrl-C, so that the loop can save on a step boundary. A second Ctrl-C stops at once."""
+def stop_requests(deadline: float) -> Iterator[Callable[[], bool]]:
+    """SIGTERM, Ctrl-C and the deadline ask the loop to save on a step boundary. A second Ctrl-C stops it at once."""
     received: list[int] = []
 
     def note(number: int, frame: Any) -> None:
@@ -246,14 +248,14 @@ def stop_signals() -> Iterator[list[int]]:
 
     before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        yield received
+        yield lambda: bool(received) or time.monotonic() > deadline
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
 def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
-    """The training loop. Returns whether it reached the last step."""
+    """The training loop. Returns False if it was asked to stop."""
     settings, data, seq_len, device = run.settings, run.data, run.config.seq_len, learner.runtime.device
     micro_batch = micro_batch_size(settings, seq_len)
 
@@ -271,7 +273,7 @@ def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
     enter_phase(settings.paused(run.step), first)
     run.begin(device)
 
-    with stop_signals() as signals, closing(Progress(run, device)) as progress:
+    with stop_requests(deadline) as wants_to_stop, closing(Progress(run, device)) as progress:
         clock = time.perf_counter()
         for step, batches in enumerate(batches_from(run.step, settings, seq_len, data, device), run.step):
             if settings.paused(step) and not learner.model.config.free_pause:
@@ -279,7 +281,7 @@ def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
                 clock = time.perf_counter()
 
             scale = settings.lr_scale(step)
-            loss, grad_norm, stop = learner.step(batches, scale, bool(signals) or time.monotonic() > deadline)
+            loss, grad_norm, stop = learner.step(batches, scale, wants_to_stop)
 
             done, last = step + 1, step + 1 == settings.steps
             evaluate = last or (settings.eval_every and done % settings.eval_every == 0)
@@ -303,8 +305,8 @@ def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
                 clock = time.perf_counter()
             if stop:
                 break
-    say(f"finished: {run.out}" if last else f"stopped and saved at step {done}: the same command resumes")
-    return last
+        say(f"finished: {run.out}" if last else f"stopped and saved at step {done}: the same command resumes")
+        return not any(gather(wants_to_stop()))
 
 
 def configure(values: dict[str, Any]) -> tuple[Settings, Config, Dataset]:
@@ -312,7 +314,7 @@ def configure(values: dict[str, Any]) -> tuple[Settings, Config, Dataset]:
     if values.get("free_pause") is not None:
         raise UserError("the trainer sets free_pause: use --pause_start=0 for a full pause, or 1 for none")
     settings = fill(Settings, values)
-    inherited = asdict(open_checkpoint(settings.init_from).config) if settings.init_from else {}
+    inherited = inherited_keys(settings)
     config = fill(Config, inherited | values | {"free_pause": False})
     micro_batch_size(settings, config.seq_len)
     if settings.wandb:
@@ -330,7 +332,7 @@ def configure(values: dict[str, Any]) -> tuple[Settings, Config, Dataset]:
 
 
 def train(settings: Settings, config: Config, data: Dataset) -> bool:
-    """Start or resume a run. Returns whether it is finished."""
+    """Start or resume a run. Returns False if it was asked to stop."""
     deadline = time.monotonic() + 60 * settings.max_minutes if settings.max_minutes else math.inf
     with Run(settings, config, data).open() as run:
         runtime = Runtime(settings, config)

@@ -73,7 +73,7 @@ def bench_check(config: Config, hardware: Hardware) -> Iterator[Row]:
         measure = partial(lambda precision: matmul_error(low_precision_linear(precision, not on_gpu), like), precision)
         yield check(f"matmul {precision}{note}", measure, MATMUL_TOLERANCE, offered)
         measure = partial(step_error, variant(short, "pause"), replace(hardware, precision=precision))  # type: ignore[arg-type]
-        yield check(f"a step in {precision}{note}", measure, 0.35, offered)
+        yield check(f"a step in {precision}{note}", measure, 0.5, offered)  # rounding alone gives 0.2 to 0.4
 
     if not (find_spec("triton") and (on_gpu or os.environ.get("TRITON_INTERPRET") == "1")):
         yield dict(kernel="decode kernels", result="not offered by this device")

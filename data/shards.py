@@ -37,6 +37,7 @@ class Tokens:
     def __init__(self, shards: list[Shard], vocab_size: int) -> None:
         self.shards, self.vocab_size = [shard for shard in shards if shard.length], vocab_size
         self.starts = [0, *accumulate(shard.length for shard in self.shards)]
+        self.written = [shard.path.stat().st_mtime_ns for shard in self.shards]
         self.mapped = lru_cache(maxsize=64)(self.map)  # each holds a file open
 
     def __len__(self) -> int:
@@ -44,6 +45,8 @@ class Tokens:
 
     def map(self, index: int) -> np.ndarray:
         path, dtype, offset, length = self.shards[index]
+        if path.stat().st_mtime_ns != self.written[index]:
+            raise UserError(f"{path} changed while it was in use: prepare new data in another folder")
         return np.asarray(np.memmap(path, dtype, "r", offset, (length,)))
 
     def read(self, start: int, count: int) -> np.ndarray:

@@ -70,7 +70,7 @@ def read_arms(folders: list[Path]) -> list[Arm]:
         if found := differences(first, terms):
             raise UserError(f"{folder} cannot be compared with {folders[0]}: {'; '.join(found)}")
         seed = keys.pop("seed")
-        keys = {key: value for key, value in keys.items() if key not in FREE_KEYS} | {"init_from": facts["init_from"]}
+        keys = {key: value for key, value in keys.items() if key not in FREE_KEYS}
         arm = arms.setdefault(repr(keys), Arm(folder.resolve().name.removesuffix(f"_seed{seed}"), keys))
         if seed in arm.logs:
             raise UserError(f"{folder} repeats {arm.name} with the same seed: give each run once")

@@ -125,3 +125,9 @@ def test_a_truncated_or_missing_shard_of_ours_is_named(data, tmp_path):
     assert "train_000.npy is truncated" in refusal("train", f"--data={copy}")
     (copy / "train_000.npy").unlink()
     assert "train_000.npy is missing" in refusal("train", f"--data={copy}")
+
+
+def test_a_shard_that_is_replaced_under_a_reader_is_an_error(counting):
+    os.utime(counting.shards[0].path, (0, 0))
+    with pytest.raises(UserError, match="changed while"):
+        counting.read(0, 1)

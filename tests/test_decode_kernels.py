@@ -11,7 +11,7 @@ import model as plain
 from data.tokenizer import get_tokenizer
 from decode import Decoder, Sampling, draw
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", None if torch.cuda.is_available() else "3.8")  # 3.6's interpreter fails on new numpy
 import fused
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -188,6 +188,20 @@ def test_init_from_takes_shape_and_weights_only(trained, data, tmp_path):
     assert "init_from" in refusal("train", *keys, f"--out={tmp_path / 'a'}", f"--init_from={trained}/step_000009")
 
 
+def test_a_run_resumes_after_its_init_from_is_gone(trained, data, tmp_path):
+    source = shutil.copytree(trained / "step_000003", tmp_path / "source")
+    keys = ["--steps=3", "--batch_tokens=64", "--shared_ffn", "--device=cpu", f"--data={data}", f"--init_from={source}"]
+    run("train", *keys, f"--out={tmp_path / 'whole'}")
+    run("train", *keys, f"--out={tmp_path / 'broken'}", ONE_STEP)
+    shutil.rmtree(source)
+    run("train", *keys, f"--out={tmp_path / 'broken'}")
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_branch_into_its_own_folder_is_refused(trained, flags):
+    assert "of its own" in refusal("train", *flags, f"--out={trained}", f"--resume_from={trained}/step_000003")
+
+
 def test_pruning_spares_save_at_even_when_a_later_job_omits_it(flags, tmp_path):
     run("train", *flags, f"--out={tmp_path}", "--save_at=1", ONE_STEP)
     run("train", *flags, f"--out={tmp_path}", "--save_every=2", "--save_at=5")
