@@ -271,8 +271,8 @@ def in_chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, 
     padded = weight.detach().to(hidden.dtype)
     if len(weight) % 128:
         padded = F.pad(padded, (0, 0, 0, -len(weight) % 128))
-    logits_at_once = 2**29 if hidden.is_cuda else 2**25
-    rows = 2 ** max(7, (logits_at_once // len(padded)).bit_length() - 1)
+    logits_at_once = 2**29 if hidden.is_cuda else 2**21  # a GPU wants few, large matmuls; a CPU wants to stay in cache
+    rows = 2 ** max(8, (logits_at_once // len(padded)).bit_length() - 1)
     return padded, list(zip(hidden.detach().flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True))
 
 

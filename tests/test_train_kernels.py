@@ -138,7 +138,7 @@ def test_the_chunked_loss_equals_cross_entropy_and_gives_padding_no_probability(
     hidden, weight = torch.randn(2, 150, 4, requires_grad=True), torch.randn(140_001, 4, requires_grad=True)
     targets = torch.randint(len(weight), (2, 150))
     padded, chunks = in_chunks(hidden, weight, targets)
-    assert len(padded) > len(weight) and len(chunks) == 3
+    assert len(padded) > len(weight) and len(chunks) == 2
     found, expected = HeadLoss().mean(hidden, weight, targets), F.cross_entropy((hidden @ weight.T).mT, targets)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     torch.testing.assert_close(
