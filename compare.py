@@ -110,7 +110,8 @@ def make_plan(values: dict[str, Any], options: Options) -> list[Job]:
                 if not differences(asdict(control.config) | asdict(control.settings), keys, may_differ):
                     job.control = control
                     job.start = min(job.settings.steps - 1, control.settings.shared_steps(job.settings))
-                    control.settings = replace(control.settings, save_at=[*control.settings.save_at, job.start])
+                    pinned = sorted({*control.settings.save_at, job.start} - {0})
+                    control.settings = replace(control.settings, save_at=pinned)
             family.append(job)
         jobs += family
     if min(job.epochs for job in jobs) <= 1 < (most := max(job.epochs for job in jobs)):

@@ -66,6 +66,7 @@ def checked(key: str, value: Any, kinds: dict[str, Any], where: str = "") -> Any
 def parse_flags(usage: str | None, *schemas: type, argv: list[str] | None = None) -> tuple[list[str], dict[str, Any]]:
     """The positional arguments, and the values of `--key=value` and `--key value` flags."""
     kinds, words = declared(schemas), list(sys.argv[1:] if argv is None else argv)
+    flags = {f"--{key}" for key in kinds}
     positional: list[str] = []
     values: dict[str, Any] = {}
     while words:
@@ -85,7 +86,7 @@ def parse_flags(usage: str | None, *schemas: type, argv: list[str] | None = None
         if not equals and kinds.get(key) in (bool, bool | None):
             value = words.pop(0) if words and words[0].lower() in BOOLEANS else True
         elif not equals:
-            value = words.pop(0) if words and words[0][2:].partition("=")[0] not in kinds else ...
+            value = words.pop(0) if words and words[0].partition("=")[0] not in flags else ...
         value = checked(key, value, kinds)
         while kinds[key] == list[Path] and not equals and words and not words[0].startswith("--"):
             value.append(Path(words.pop(0)))  # the shell has expanded a glob

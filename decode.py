@@ -109,7 +109,7 @@ class Decoder:
 
     def capture(self) -> None:
         graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        graph.register_generator_state(self.generator)
+        graph.register_generator_state(self.generator)  # newer torch does this unasked
         side.wait_stream(torch.cuda.current_stream())
         for context in (torch.cuda.stream(side), torch.cuda.graph(graph, stream=side)):  # warm up, then capture
             self.cache.length = self.capacity - 1  # so that the step's shapes cover the whole of each ring

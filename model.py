@@ -273,7 +273,7 @@ class GPT(nn.Module):
     def for_inference(self, dtype: torch.dtype) -> "GPT":
         """Drop the fp32 master weights."""
         self.dtype = dtype
-        return self.requires_grad_(False).to(dtype)
+        return self.eval().requires_grad_(False).to(dtype)
 
     def switched(self, free_pause: bool) -> "GPT":
         """A model on these same weights, with the pause on or off. Tensors that only it has are newly drawn."""

@@ -63,8 +63,7 @@ def standard_library() -> Documents:
 def documents_in(sources: Iterable[Source], how: Reading, skipped: Counter[str]) -> Documents:
     for source in sources:
         try:
-            for blocks in map(iter, read_documents(source.fetch(), source.name, how, skipped)):
-                yield chain([next(blocks, "")], blocks)  # a binary file shows in its first block
+            yield from read_documents(source.fetch(), source.name, how, skipped)
         except NotText as error:
             if source.named:
                 raise

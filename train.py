@@ -12,7 +12,7 @@ import math
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -115,7 +115,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised. Like matrices go through together, and the ranks share them out."""
 
-    def __init__(self, params: Sequence[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
         by_shape = defaultdict(list)
         for p in params:
             by_shape[p.shape].append(p)
@@ -154,15 +154,16 @@ class Learner:
         settings, device = self.settings, self.runtime.device
         self.model = self.runtime.apply(model, settings.recompute)
         self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True) if world_size() > 1 else None
-        matrices = [p for p in model.blocks.parameters() if p.ndim == 2 and min(p.shape) > 1]
-        others = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
-        self.muon = Muon(matrices, settings.lr, settings.weight_decay, self.runtime.dtype)
+        named = dict(model.named_parameters())
+        matrices = {name: p for name, p in named.items() if name.startswith("blocks.") and p.squeeze().ndim == 2}
+        others = [p for name, p in named.items() if name not in matrices]
+        self.muon = Muon(matrices.values(), settings.lr, settings.weight_decay, self.runtime.dtype)
         self.adam = torch.optim.AdamW(others, settings.adam_lr, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
         # Optimizer state is stored by the tensor's name. A tensor that is new, as at the switch, starts from zero.
         self.state: Tensors = {}
-        for name, p in model.named_parameters():
-            muon = any(p is matrix for matrix in matrices)
+        for name, p in named.items():
+            muon = name in matrices
             shapes = {"momentum": p.shape} if muon else {"exp_avg": p.shape, "exp_avg_sq": p.shape, "step": ()}
             for key, shape in shapes.items():
                 saved = state.pop(f"{name}.{key}", None)
@@ -177,6 +178,7 @@ class Learner:
 
     def gradients(self, batches: list[Batch]) -> Tensor:
         """Accumulate the gradient of the mean loss. The ranks average it once, during the last backward pass."""
+        self.model.train()
         losses = []
         for index, batch in enumerate(batches):
             with self.ddp.no_sync() if self.ddp and index < len(batches) - 1 else nullcontext():
@@ -185,9 +187,7 @@ class Learner:
             losses.append(loss.detach())
         return torch.stack(losses).sum()
 
-    def step(
-        self, batches: list[Batch], lr_scale: float, stop: Callable[[], bool] = lambda: False
-    ) -> tuple[float, float, bool]:
+    def step(self, batches: list[Batch], lr_scale: float, stop: Callable[[], bool]) -> tuple[float, float, bool]:
         """One step. Returns the loss, the gradient's norm, and whether any rank wants to stop."""
         loss = self.gradients(batches)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -288,9 +288,9 @@ def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
             save = last or stop or done in settings.save_at or (settings.save_every and done % settings.save_every == 0)
             if evaluate or save:
                 synchronize(device)
-            run.totals["seconds"] += time.perf_counter() - clock
+            started, clock = clock, time.perf_counter()
+            run.totals["seconds"] += clock - started
             run.totals["flops"] += learner.model.config.flops_per_token() * settings.batch_tokens
-            clock = time.perf_counter()
 
             entry = dict(step=done, tokens=done * settings.batch_tokens, loss=loss, lr=settings.lr * scale)
             entry |= dict(grad_norm=grad_norm, free_pause=settings.paused(step), **run.totals)
@@ -302,7 +302,7 @@ def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
             if save:
                 run.save(done, learner.model, learner.state)
             if evaluate or save:
-                clock = time.perf_counter()
+                clock = time.perf_counter()  # `seconds` counts training only
             if stop:
                 break
         say(f"finished: {run.out}" if last else f"stopped and saved at step {done}: the same command resumes")
@@ -324,11 +324,8 @@ def configure(values: dict[str, Any]) -> tuple[Settings, Config, Dataset]:
     if not row_count(data.train, config.seq_len) or len(data.val) < 2:
         sizes = f"{len(data.train)} training and {len(data.val)} validation tokens"
         raise UserError(f"{settings.data} has only {sizes}: add text, or lower seq_len={config.seq_len}")
-    return (
-        replace(settings, precision=resolve_precision(settings.precision, open_device(settings.device))),
-        config,
-        data,
-    )
+    precision = resolve_precision(settings.precision, open_device(settings.device))
+    return replace(settings, precision=precision), config, data
 
 
 def train(settings: Settings, config: Config, data: Dataset) -> bool:
@@ -346,10 +343,8 @@ def train(settings: Settings, config: Config, data: Dataset) -> bool:
         except RuntimeError as error:
             if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
                 raise
-            size = micro_batch_size(settings, config.seq_len)
-            raise UserError(
-                f"out of memory at {size} sequences: lower --micro_batch, or pass --recompute=True"
-            ) from None
+            fix = f"lower --micro_batch from {micro_batch_size(settings, config.seq_len)}, or pass --recompute=True"
+            raise UserError(f"out of memory: {fix}") from None
 
 
 @script

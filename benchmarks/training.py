@@ -16,11 +16,12 @@ from train import Learner, Settings
 from train_kernels import Batch, as_batch
 
 VARIANTS = {"control": {}, "pause": {"free_pause": True}, "shared FFN": {"free_pause": True, "shared_ffn": True}}
-PAPER_COSTS = {"pause": "1.57, 1.33, 1.14", "shared FFN": "1.35, 1.20, 1.09"}  # full, 42.5% and 75%, on B200s
+# In time on B200s: the full pause, and the switch at 42.5% and 75%.
+PAPER_COSTS = {"pause": "1.57, 1.33, 1.14", "shared FFN": "1.35, 1.20, 1.09", "pause, window": "1.22 x the pause"}
 
 
 def variant(config: Config, name: str) -> Config:
-    keys: dict[str, Any] = {"free_pause": False, "shared_ffn": False} | VARIANTS[name]
+    keys: dict[str, Any] = {"free_pause": False, "shared_ffn": False, "pause_window": 0} | VARIANTS[name]
     return replace(config, **keys)
 
 
@@ -63,10 +64,10 @@ def ours(name: str, config: Config, settings: Settings, options: Options, runtim
     row = best_micro_batch(model, model, config, settings, options)
     size = row["micro_batch"]
     batches = random_batches(config, size, max(1, settings.batch_tokens // config.seq_len // size), runtime.device)
-    step = partial(learner.step, batches, 0.01)
+    step = partial(learner.step, batches, 0.01, lambda: False)
     row["with_optimizer"] = len(batches) * size * config.seq_len / timed(step, runtime.device, options.seconds)
     if options.profile:
-        profile(partial(learner.step, batches[:2], 0.01), runtime.device, f"{name} {runtime.precision}")
+        profile(partial(learner.step, batches[:2], 0.01, lambda: False), runtime.device, f"{name} {runtime.precision}")
     return row
 
 
@@ -79,7 +80,7 @@ def baseline(name: str, config: Config, settings: Settings, options: Options, ru
         )
     if "interleaved" in name and runtime.device.type != "cuda":
         raise UserError("FlexAttention has a backward pass on CUDA only")
-    config = replace(variant(config, "pause"), pause_window=0)
+    config = variant(config, "pause")
     with runtime.device:
         model = GPT(config)
     model = baselines.interleaved(model, runtime.device) if "interleaved" in name else baselines.in_two_passes(model)
@@ -100,20 +101,22 @@ def bench_train(config: Config, settings: Settings, options: Options) -> Iterato
 
     extra = replace(config, full_every=1).flops_per_token() / config.flops_per_token() - 1
     say(f"transformers has no pause. With all layers full it does {extra:.0%} more FLOPs than the control.")
-    reference = None
+    shapes, reference = {name: variant(config, name) for name in VARIANTS}, None
+    if config.pause_window:
+        shapes["pause, window"] = replace(shapes["pause"], pause_window=config.pause_window)
     for runtime in runtimes:
         others = ["transformers, all full", "transformers, sliding", "pause, two passes", "pause, interleaved"]
         others = others if options.baselines and runtime.precision in ("fp32", "bf16") else []
         control = None
-        for name in [*others[:2], *VARIANTS, *others[2:]]:
+        for name in [*others[:2], *shapes, *others[2:]]:
             start_afresh(runtime.device)
             try:
-                if name in VARIANTS:
-                    row = ours(name, variant(config, name), settings, options, runtime)
+                if name in shapes:
+                    row = ours(name, shapes[name], settings, options, runtime)
                 else:
                     row = baseline(name, config, settings, options, runtime)
             except (UserError, RuntimeError) as error:
-                if name in VARIANTS and not isinstance(error, UserError):
+                if name in shapes and not isinstance(error, UserError):
                     raise
                 say(f"{name}, {runtime.precision}: not timed ({first_line(error)})")
                 continue

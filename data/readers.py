@@ -52,7 +52,11 @@ def read_documents(path: Path, name: str, how: Reading, skipped: Counter[str]) -
     """Each document as its consecutive blocks of text. Use up one document before asking for the next."""
     kind = kind_of(name) if how.format == "auto" else how.format
     if kind == "text":
-        yield read_text(path, name, how.encoding)
+        blocks = read_text(path, name, how.encoding)
+        first = next(blocks, "")
+        if how.format == "auto" and re.match(rf'(?i)\s*(\[\s*)?{{\s*("[^\n]*)?"{re.escape(how.field)}"\s*:', first):
+            raise UserError(f"{name} looks like JSON records: pass --format=json, or --format=text to read it as it is")
+        yield chain([first], blocks)
         return
     if kind not in ("json", "parquet"):
         raise NotText(f"{name} is {kind}, not text: save its documents as JSONL, Parquet or .txt files")

@@ -26,6 +26,7 @@ def score_tokens(model: GPT, tokens: Tokens, tokenizer: Tokenizer, limit: int, r
     """The first `limit` targets, each once, in consecutive rows of seq_len: the same at any `rows` or world size."""
     seq_len, device = model.config.seq_len, model.embed.weight.device
     count = min(limit, len(tokens) - 1)
+    model.eval()
     sums = np.zeros(3)  # nats, nats on text, bytes
     firsts = range(rank() * rows, math.ceil(count / seq_len), world_size() * rows)
     for first in tqdm(firsts, unit=" batches", leave=False, disable=None if bar and rank() == 0 else True):

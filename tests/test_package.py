@@ -1,11 +1,13 @@
 import os
 import re
 import shlex
+import shutil
+import subprocess
 import zipfile
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
-from helpers import ROOT, TINY, finish, run, spawn
+from helpers import ROOT, TINY, finish, run, spawn, tensors
 
 from nanopause.__main__ import COMMANDS
 from runs import read_log
@@ -55,3 +57,14 @@ def test_the_docs_name_only_flags_and_files_that_exist():
             for word in shlex.split(rest, comments=True) if command in keys else ():
                 assert not word.startswith("--") or word[2:].split("=")[0] in keys[command], (path, word)
                 assert not word.startswith("config/") or (ROOT / word).exists(), (path, word)
+
+
+def test_the_forking_pages_patch_applies_and_branches_from_an_older_control(trained, flags, tmp_path):
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("data/*.py"), *ROOT.glob("evaluation/*.py")]:
+        (tmp_path / path.relative_to(ROOT)).parent.mkdir(exist_ok=True)
+        shutil.copy(path, tmp_path / path.relative_to(ROOT))
+    patch = (ROOT / "docs/forking.md").read_text("utf-8").split("```diff\n")[1].split("```")[0]
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd=tmp_path, check=True)
+    finish(spawn("train.py", *flags, "--second_token=0.2", f"--resume_from={trained}/step_000006", cwd=tmp_path))
+    assert "ahead.weight" in tensors(tmp_path / "out/demo")
+    assert read_log(tmp_path / "out/demo")[6]["loss"] > read_log(trained)[6]["loss"] + 0.5

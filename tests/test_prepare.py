@@ -104,6 +104,7 @@ def test_folders_and_globs_are_sorted_read_once_and_what_is_skipped_is_counted(r
         ("a.json", b'[\n"one",\n{"txt": "x"}]', "line 3", "--skip_broken", ["one"]),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2", "--encoding=cp1252", ["one\ncafé"]),
         ("a.txt", "one".encode("utf-16"), "a.txt, line 1", "--encoding=utf-16", None),
+        ("part-0.gz", gzip.compress(b'{"id": 1, "text": "one"}'), "looks like JSON", "--format=json", ["one"]),
         ("a.parquet", parquet("body"), "a.parquet", "--field=body", None),
         ("a.json", b'["one",\n"two"', "line 2", None, None),
         ("a.json", b'["one"\n"two"]', "line 2", None, None),

@@ -146,7 +146,7 @@ def test_a_step_waits_for_the_device_once(flags, monkeypatch):
         monkeypatch.setattr(
             torch.Tensor, name, lambda x, name=name, original=original: waits.append(name) or original(x)
         )
-    learner.step(batches, 1.0)
+    learner.step(batches, 1.0, lambda: False)
     assert waits == ["tolist"]
 
 
@@ -216,6 +216,10 @@ def test_flags_parse_by_declared_type_in_both_forms():
     ]
     values = dict(max_minutes=1.5, out="007", save_at=[1, 2], steps=1000, compile=False, recompute=True)
     assert parse_flags(None, Settings, argv=argv) == (["a.py"], values)
+
+
+def test_a_value_may_look_like_a_key():
+    assert parse_flags(None, Settings, argv=["--data", "./data", "--out", "out"])[1] == dict(data="./data", out="out")
 
 
 def test_later_config_files_win_and_a_misspelt_key_is_named(tmp_path):
