@@ -8,6 +8,8 @@ import numpy as np
 from errors import require
 from evaluation.report import Report
 
+COLOURS = [f"C{i}" for i in range(10) if i != 7]  # grey is the longer control's
+
 
 def validation_curve(log: list[dict[str, Any]]) -> dict[int, float]:
     return {entry["tokens"]: entry["val_loss"] for entry in log if "val_loss" in entry}
@@ -21,10 +23,9 @@ def draw(report: Report, path: Path) -> None:
     others = [arm for arm in report.arms if arm is not control and arm is not report.longer]
     for arm, row in zip(report.arms, report.rows, strict=True):
         index = others.index(arm) if arm in others else None
-        colour = "black" if arm is control else "grey" if index is None else f"C{index}"
-        style = dict(
-            color=colour, linewidth=1.2, linestyle="--" if (index or 0) >= 10 else "-", zorder=2 + arm.standard
-        )
+        colour = "black" if arm is control else "grey" if index is None else COLOURS[index % len(COLOURS)]
+        dashes = "--" if (index or 0) >= len(COLOURS) else "-"
+        style = dict(color=colour, linewidth=1.2, linestyle=dashes, zorder=2 + (arm is control))
         seed = next((seed for seed in arm.logs if seed in control.logs), next(iter(arm.logs)))
         log = arm.logs[seed]
 
@@ -47,9 +48,6 @@ def draw(report: Report, path: Path) -> None:
             gaps.plot(shared, gap, marker=".", **style)
             late_gaps += gap[-1:]
         finals.errorbar(row["seconds"], base + arm.minus(control), row["spread"], color=colour, marker="o", capsize=3)
-        finals.annotate(
-            arm.name, (row["seconds"], base + arm.minus(control)), (5, 3), textcoords="offset points", size=7
-        )
 
     if report.slope is not None:
         for end, linestyle in ((max(row["seconds"] for row in report.rows), ":"), (report.reach, "-")):
@@ -59,8 +57,8 @@ def draw(report: Report, path: Path) -> None:
     curves.set(title="Training loss (dotted: a switch)", xlabel="tokens", ylabel="nats")
     curves.set_ylim(min(late_losses) - margin, max(late_losses) + margin)
     gaps.set(title="Validation loss minus the control's", xlabel="tokens", ylabel="nats")
-    gaps.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(max(1e-3, *np.abs(late_gaps)))), linscale=2)
+    reach = 1.6 * max(1e-3, *np.abs(late_gaps))  # a spike may leave the frame, so that the endings can be seen
+    gaps.set_ylim(-reach, reach)
     finals.set(title="Final loss: below the control's line, it pays", xlabel="training time over the control's")
-    finals.margins(x=0.18)
     figure.legend(loc="outside lower center", ncols=min(6, len(report.arms)), frameon=False)
     figure.savefig(path, dpi=110)

@@ -54,7 +54,7 @@ class Arm:
 
 
 def read_arms(folders: list[Path]) -> list[Arm]:
-    arms: dict[str, Arm] = {}
+    arms: list[Arm] = []
     first: dict[str, Any] = {}
     for folder in folders:
         if not (folder / "run.json").is_file():
@@ -71,12 +71,14 @@ def read_arms(folders: list[Path]) -> list[Arm]:
             raise UserError(f"{folder} cannot be compared with {folders[0]}: {'; '.join(found)}")
         seed = keys.pop("seed")
         keys = {key: value for key, value in keys.items() if key not in FREE_KEYS}
-        arm = arms.setdefault(repr(keys), Arm(folder.resolve().name.removesuffix(f"_seed{seed}"), keys))
+        if all(arm.keys != keys for arm in arms):
+            arms.append(Arm(folder.resolve().name.removesuffix(f"_seed{seed}"), keys))
+        arm = next(arm for arm in arms if arm.keys == keys)
         if seed in arm.logs:
             raise UserError(f"{folder} repeats {arm.name} with the same seed: give each run once")
         arm.logs[seed] = log
         arm.machines |= {f"{job['ranks']} x {job['device']}" for job in facts["jobs"]}
-    return list(arms.values())
+    return arms
 
 
 class Report:

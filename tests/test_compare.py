@@ -4,7 +4,7 @@ import pytest
 from helpers import assert_same_run, prose, refusal, run, run_json, write_jsonl
 
 import train
-from evaluation.report import Arm, Report
+from evaluation.report import Arm, Report, read_arms
 
 
 def arm(name, losses, seconds=1.0, flops=1.0, steps=100, pause_start=1.0):
@@ -84,6 +84,12 @@ def test_own_arms_run_one_at_a_time_and_can_be_added_later(short, tmp_path):
     assert json.loads((tmp_path / "c/late_seed0/run.json").read_text())["jobs"][0]["step"] == 4
     assert "pause_start" in refusal("compare", *keys, "--arm", "idle: shared_ffn=True")
     assert "batch_tokens" in refusal("compare", *keys, "--arm", "big: batch_tokens=384")
+
+
+def test_seeds_of_one_arm_are_joined_however_a_number_was_written(short, tmp_path):
+    run("compare", *short, "--out", tmp_path, "--only=full")
+    run("train", *short, "--pause_start=0.0", "--seed=1", f"--out={tmp_path / 'again'}")
+    assert [list(arm.logs) for arm in read_arms([tmp_path / "full_seed0", tmp_path / "again"])] == [[0, 1]]
 
 
 def test_only_some_runs_repeating_data_is_refused(flags, tmp_path):
