@@ -79,7 +79,7 @@ def assign(documents: Documents, split: str, val_fraction: float, skipped: Count
         pieces = cut(document)
         head = list(islice(pieces, 64))
         whole, size = len(head) < 64, sum(map(len, head))
-        if whole and not any(text.strip() for text in head):
+        if whole and all(text.isspace() for text in head):
             skipped["empty documents"] += 1
             continue
         drawn = zlib.crc32(head[0].encode()) * 0x9E3779B1 % 2**32 < val_fraction * 2**32
