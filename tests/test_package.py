@@ -7,7 +7,8 @@ import zipfile
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
-from helpers import ROOT, TINY, finish, run, spawn, tensors
+from helpers import ROOT, TINY, finish, run, spawn
+from safetensors.torch import load_file
 
 from nanopause.__main__ import COMMANDS
 from runs import read_log
@@ -66,5 +67,5 @@ def test_the_forking_pages_patch_applies_and_branches_from_an_older_control(trai
     patch = (ROOT / "docs/forking.md").read_text("utf-8").split("```diff\n")[1].split("```")[0]
     subprocess.run(["git", "apply"], input=patch, text=True, cwd=tmp_path, check=True)
     finish(spawn("train.py", *flags, "--second_token=0.2", f"--resume_from={trained}/step_000006", cwd=tmp_path))
-    assert "ahead.weight" in tensors(tmp_path / "out/demo")
+    assert "ahead.weight" in load_file(tmp_path / "out/demo/step_000012/model.safetensors")
     assert read_log(tmp_path / "out/demo")[6]["loss"] > read_log(trained)[6]["loss"] + 0.5
