@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
+from cache import Cache
 from model import GPT
 from ranks import gather, rank, world_size
 from train_kernels import linear
@@ -35,7 +36,7 @@ def shared_length(sequences: Sequence[list[int]]) -> int:
 def split(place: int, options: list[Option], seq_len: int) -> Group:
     options = [Option(tokens[-max(seq_len, scored + 1) :], scored) for tokens, scored in options]
     shared = min(shared_length([o.tokens for o in options]), *(len(o.tokens) - max(1, o.scored) - 1 for o in options))
-    shared = max(0, shared)
+    shared = shared if 8 * shared > len(options[0].tokens) else 0  # a short prefix saves less than its cache costs
     return Group(place, options[0].tokens[:shared], [Option(tokens[shared:], scored) for tokens, scored in options])
 
 
@@ -57,20 +58,26 @@ def batched(groups: list[Group], budget: int) -> Iterator[list[Group]]:
         yield batch
 
 
+def cached_prefixes(model: GPT, groups: list[Group], room: int) -> Cache:
+    """A cache with a row for each option, from one pass over each group's prefix."""
+    cache = model.new_cache(len(groups))
+    prefixes = cache.start([group.prefix for group in groups])
+    cache.reserve(prefixes.size(1) + room)
+    model.prefill(prefixes, cache)
+    rows = [row for row, group in enumerate(groups) for _ in group.tails]
+    return cache.select(prefixes.new_tensor(rows)) if len(rows) > len(groups) else cache
+
+
 @torch.no_grad()
 def score_batch(model: GPT, groups: list[Group]) -> list[list[Result]]:
     tails = [tail for group in groups for tail in group.tails]
     longest = max(2, *(len(tail.tokens) for tail in tails))
-    cache = model.new_cache(len(groups))
-    prefixes = cache.start([group.prefix for group in groups])
-    cache.reserve(prefixes.size(1) + longest)
-    model.prefill(prefixes, cache)
-    if len(tails) > len(groups):
-        cache = cache.select(prefixes.new_tensor([row for row, group in enumerate(groups) for _ in group.tails]))
+    device = model.embed.weight.device
+    cache = cached_prefixes(model, groups, longest) if any(group.prefix for group in groups) else None
 
-    tokens = prefixes.new_tensor([tail.tokens + [0] * (longest - len(tail.tokens)) for tail in tails])
-    ends, counts = prefixes.new_tensor([(len(tail.tokens), tail.scored) for tail in tails]).T[:, :, None]
-    place = torch.arange(1, longest, device=tokens.device)
+    tokens = torch.tensor([tail.tokens + [0] * (longest - len(tail.tokens)) for tail in tails], device=device)
+    ends, counts = tokens.new_tensor([(len(tail.tokens), tail.scored) for tail in tails]).T[:, :, None]
+    place = torch.arange(1, longest, device=device)
     scored = (place >= ends - counts) & (place < ends)
     predictions, targets = model.predict(tokens[:, :-1], cache=cache)[scored], tokens[:, 1:][scored]
 
