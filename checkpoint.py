@@ -105,6 +105,14 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.path)
 
+    def check_tokenizer(self, theirs: Tokenizer, data: str) -> None:
+        """Refuse data whose ids mean something else to this model."""
+        ours = self.tokenizer()
+        if ours.fingerprint != theirs.fingerprint:
+            names = " and ".join(f"{t.spec['name']} ({t.vocab_size} ids)" for t in (ours, theirs))
+            fix = f"prepare the data with --tokenizer={self.path}"
+            raise UserError(f"{self.path} and {data} have different tokenizers, {names}: {fix}")
+
 
 def open_checkpoint(name: str | Path) -> Checkpoint:
     """One checkpoint, or the newest of a run."""

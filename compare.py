@@ -16,6 +16,7 @@ import re
 import shlex
 import time
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,6 @@ from checkpoint import saved_steps, step_folder
 from configurator import fill, parse_flags, read_configs
 from data.dataset import Dataset
 from data.files import write_text
-from data.loader import row_count
 from errors import UserError, say, script
 from evaluation.figure import draw
 from evaluation.report import Report, read_arms
@@ -64,8 +64,11 @@ class Job:
 
     @property
     def epochs(self) -> float:
-        rows = self.settings.steps * self.settings.batch_tokens / self.config.seq_len
-        return rows / row_count(self.data.train, self.config.seq_len)
+        return self.settings.epochs(self.data, self.config.seq_len)
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        return asdict(self.config) | asdict(self.settings)
 
 
 def arms_of(options: Options, steps: int) -> dict[str, dict[str, Any]]:
@@ -101,13 +104,12 @@ def make_plan(values: dict[str, Any], options: Options) -> list[Job]:
         for name, overrides in arms.items() if seed in seeds else [("control", {})]:
             place = dict(seed=seed, out=str(Path(base.out, f"{name}_seed{seed}")))
             job = Job(*configure(values | {"pause_start": 1.0} | overrides | place))
-            keys = asdict(job.config) | asdict(job.settings)
             for other in family:
-                if not differences(asdict(other.config) | asdict(other.settings), keys, FREE_KEYS):
+                if not differences(other.keys, job.keys, FREE_KEYS):
                     raise UserError(f"{job.out.name} is the same run as {other.out.name}: drop it or change it")
             if family:
                 control, may_differ = family[0], {*FREE_KEYS, *SCHEDULE_KEYS, *PAUSE_KEYS}
-                if not differences(asdict(control.config) | asdict(control.settings), keys, may_differ):
+                if not differences(control.keys, job.keys, may_differ):
                     job.control = control
                     job.start = min(job.settings.steps - 1, control.settings.shared_steps(job.settings))
                     pinned = sorted({*control.settings.save_at, job.start} - {0})
@@ -152,7 +154,7 @@ def branch_point(job: Job) -> str | None:
 def run_jobs(jobs: list[Job]) -> bool:
     started = time.monotonic()
     for job in jobs:
-        settings = replace(job.settings, resume_from=on_first_rank(lambda job=job: branch_point(job)))  # type: ignore[misc]
+        settings = replace(job.settings, resume_from=on_first_rank(partial(branch_point, job)))
         if settings.max_minutes:  # is for the whole comparison
             settings = replace(
                 settings, max_minutes=max(1e-9, settings.max_minutes - (time.monotonic() - started) / 60)

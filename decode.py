@@ -53,11 +53,10 @@ class Decoder:
         self.generator = torch.Generator(self.device)
         self.graph: torch.cuda.CUDAGraph | None = None
 
-        # An id with no text, in a gap or in the padding of the vocabulary, is never sampled.
-        silent = [piece is None for piece in tokenizer.pieces] + [True] * (
-            model.config.vocab_size - tokenizer.vocab_size
-        )
-        self.silent = torch.tensor(silent, device=self.device) if any(silent) else None
+        self.silent = None  # a mask of the ids that are never sampled
+        if ids := tokenizer.silent_ids(model.config.vocab_size):
+            self.silent = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=self.device)
+            self.silent[ids] = True
 
         self.cache = model.new_cache(batch)
         self.cache.reserve(capacity)

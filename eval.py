@@ -69,8 +69,7 @@ def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Res
     if not (folder := options.data or trained.get("data")):
         raise UserError(f"{checkpoint.path} has no data of its own: pass --data or --text")
     data = open_dataset(folder)
-    fix = f"prepare the data with --tokenizer={checkpoint.path}"
-    checkpoint.tokenizer().check_same(data.tokenizer, f"{checkpoint.path} and {folder}", fix)
+    checkpoint.check_tokenizer(data.tokenizer, folder)
     own = data.fingerprint == checkpoint.facts.get("data_fingerprint")
     if not own and not options.data:
         raise UserError(f"{folder} has changed since this run trained on it: pass --data={folder} to score it anyway")

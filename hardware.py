@@ -201,6 +201,8 @@ class Runtime:
     """What a `Hardware` comes to on this machine. It is applied to a model from the outside."""
 
     def __init__(self, hardware: Hardware, config: Config, training: bool = True) -> None:
+        torch._dynamo.config.recompile_limit = 256  # kinds of block, times training and evaluation, times phases
+        torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph at every bucket
         self.device = open_device(hardware.device)
         self.precision = resolve_precision(hardware.precision, self.device)
         self.dtype = torch.float32 if self.precision == "fp32" else torch.bfloat16
@@ -211,8 +213,6 @@ class Runtime:
 
     def apply(self, model: GPT, recompute: bool = False) -> GPT:
         """Each block is compiled alone: like blocks share a graph, and DDP gets each block's gradients as they come."""
-        torch._dynamo.config.recompile_limit = 256  # kinds of block, times training and evaluation, times phases
-        torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph at every bucket
         model.to(self.device)
         model.dtype, model.loss.matmul = self.dtype, self.matmul
         for module in model.blocks.modules():

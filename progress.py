@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from data.loader import row_count
 from errors import require, say
 from hardware import device_name, mfu
 from model import GPT
@@ -22,7 +21,7 @@ def announce(run: Run, model: GPT, device: torch.device) -> None:
     keys = asdict(config) | asdict(settings)
     say(textwrap.fill("  ".join(f"{k}={v}".replace(" ", "") for k, v in keys.items() if k != "free_pause"), 118))
     tokens, switch = settings.steps * settings.batch_tokens, settings.switch_step
-    epochs = tokens / (row_count(run.data.train, config.seq_len) * config.seq_len)
+    epochs = settings.epochs(run.data, config.seq_len)
     flops, control = settings.flops(config), replace(settings, pause_start=1).flops(config)
     parameters = sum(p.numel() for p in model.parameters())
     say(f"{parameters:,} parameters on {world_size()} x {device_name(device)}; {tokens:,} tokens, {epochs:.2f} epochs")

@@ -137,11 +137,7 @@ class Run:
         if not settings.init_from:
             return GPT(self.config), {}
         source = open_checkpoint(settings.init_from)
-        source.tokenizer().check_same(
-            self.data.tokenizer,
-            f"{source.path} and {settings.data}",
-            f"prepare the data with --tokenizer={source.path}",
-        )
+        source.check_tokenizer(self.data.tokenizer, settings.data)
         keep_pause = source.config.free_pause and settings.paused(0)
         if source.config.free_pause and not keep_pause:
             say(f"{source.path} uses the pause and this run starts without it: --pause_start=0 would keep it")
@@ -154,9 +150,8 @@ class Run:
     def restore(self, source: Checkpoint) -> tuple[GPT, Tensors]:
         self.step, self.totals = source.step, dict(source.facts["totals"])
         beside = source.path.parent  # holds its log, unless the checkpoint was moved
-        own_log = (beside / "run.json").exists() and read_versioned(beside / "run.json", FORMAT)["id"] == source.facts[
-            "id"
-        ]
+        record = beside / "run.json"
+        own_log = record.exists() and read_versioned(record, FORMAT)["id"] == source.facts["id"]
         self.history = [entry for entry in read_log(beside) if entry["step"] <= self.step] if own_log else []
         source.tokenizer()  # so that damage to any part shows now
         say(f"resuming from {source.path}")

@@ -93,6 +93,9 @@ class Settings(Hardware):
         apart = (s for s in steps if (self.lr_scale(s), self.paused(s)) != (other.lr_scale(s), other.paused(s)))
         return next(apart, len(steps))
 
+    def epochs(self, data: Dataset, seq_len: int) -> float:
+        return self.steps * self.batch_tokens / (row_count(data.train, seq_len) * seq_len)
+
     def flops(self, config: Config, start: int = 0) -> float:
         """What the steps from `start` on cost."""
         control, pause = (replace(config, free_pause=on).flops_per_token() for on in (False, True))

@@ -54,7 +54,6 @@ def bench_decode(config: Config, hardware: Hardware, options: Options) -> Iterat
     longest = max(options.contexts) + count + 1
     baseline = qwen3(config, device, False, longest).to(runtime.dtype).eval() if options.baselines else None
     any_id = Tokenizer({}, [b"x"] * config.vocab_size, lambda texts: [], 0, ())
-    torch._dynamo.config.recompile_limit = 256
 
     def measure(batch: int, context: int) -> list[Row]:
         prompts, decoders = torch.randint(1, config.vocab_size, (batch, context)).tolist(), {}

@@ -97,7 +97,6 @@ def bench_train(config: Config, settings: Settings, options: Options) -> Iterato
             if options.precisions:
                 raise
             say(f"no {precision}: {error}")
-    torch._dynamo.config.recompile_limit = 256
 
     extra = replace(config, full_every=1).flops_per_token() / config.flops_per_token() - 1
     say(f"transformers has no pause. With all layers full it does {extra:.0%} more FLOPs than the control.")

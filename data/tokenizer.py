@@ -47,6 +47,10 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr((self.eot, self.pieces)).encode()).hexdigest()[:16]
 
+    def silent_ids(self, vocab_size: int) -> list[int]:
+        """A model's ids that have no text: the vocabulary's gaps, and any padding after it."""
+        return [i for i in range(vocab_size) if i >= self.vocab_size or self.pieces[i] is None]
+
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
 
@@ -59,11 +63,6 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
-
-    def check_same(self, other: "Tokenizer", what: str, fix: str) -> None:
-        if self.fingerprint != other.fingerprint:
-            names = " and ".join(f"{t.spec['name']} ({t.vocab_size} ids)" for t in (self, other))
-            raise UserError(f"{what} have different tokenizers, {names}: {fix}")
 
 
 def described(vocabulary: dict[str, bytes] | None = None, **spec: Any) -> Tokenizer:

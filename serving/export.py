@@ -69,7 +69,7 @@ def model_card(checkpoint: Checkpoint, name: str, parameters: int, tokenizer: To
 def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[str, dict[str, Any]]:
     config = checkpoint.config
     ids = dict(bos_token_id=tokenizer.eot, eos_token_id=list(tokenizer.stops), pad_token_id=tokenizer.eot)
-    silent = [i for i in range(config.vocab_size) if i >= tokenizer.vocab_size or tokenizer.pieces[i] is None]
+    silent = tokenizer.silent_ids(config.vocab_size)
     return {
         "config.json": dict(
             model_type="nanopause",
