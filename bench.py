@@ -13,18 +13,18 @@ import json
 import sys
 from typing import Any
 
-from benchmarks.checks import bench_check
-from benchmarks.decoding import bench_decode
-from benchmarks.measure import Options, Row
-from benchmarks.text import bench_core, bench_prepare
-from benchmarks.training import bench_train
-from configurator import checked, declared, fill, parse_flags, read_configs
-from errors import UserError, require, say, script
-from evaluation.tables import markdown
-from hardware import Hardware, environment, open_device
-from model import Config
-from ranks import world_size
-from train import Settings, micro_batch_size
+from nanopause.benchmarks.checks import bench_check
+from nanopause.benchmarks.decoding import bench_decode
+from nanopause.benchmarks.measure import Options, Row
+from nanopause.benchmarks.text import bench_core, bench_prepare
+from nanopause.benchmarks.training import bench_train
+from nanopause.configurator import checked, declared, fill, parse_flags, read_configs
+from nanopause.devices.hardware import Hardware, environment, open_device
+from nanopause.devices.ranks import world_size
+from nanopause.errors import UserError, require, say, script
+from nanopause.evaluation.tables import markdown
+from nanopause.model import Config
+from nanopause.train import Settings, micro_batch_size
 
 
 def cell(value: Any) -> str:

@@ -21,19 +21,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from checkpoint import saved_steps, step_folder
-from configurator import fill, parse_flags, read_configs
-from data.dataset import Dataset
-from data.files import write_text
-from errors import UserError, say, script
-from evaluation.figure import draw
-from evaluation.report import Report, read_arms
-from evaluation.tables import markdown
-from hardware import Hardware
-from model import PAUSE_KEYS, Config
-from ranks import on_first_rank, rank
-from runs import FREE_KEYS, SCHEDULE_KEYS, differences
-from train import Settings, configure, train
+from nanopause.configurator import fill, parse_flags, read_configs
+from nanopause.data.dataset import Dataset
+from nanopause.devices.hardware import Hardware
+from nanopause.devices.ranks import on_first_rank, rank
+from nanopause.errors import UserError, say, script
+from nanopause.evaluation.figure import draw
+from nanopause.evaluation.report import Report, read_arms
+from nanopause.evaluation.tables import markdown
+from nanopause.files import write_text
+from nanopause.model import PAUSE_KEYS, Config
+from nanopause.runs.checkpoint import saved_steps, step_folder
+from nanopause.runs.folder import FREE_KEYS, SCHEDULE_KEYS, differences
+from nanopause.train import Settings, configure, train
 
 
 @dataclass(frozen=True)

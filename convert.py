@@ -14,11 +14,19 @@ from typing import Any
 
 import torch
 
-from checkpoint import Tensors, checksum, config_from, model_from, open_checkpoint, read_tensors, save_checkpoint
-from configurator import fill, parse_flags
-from data.tokenizer import SPEC, load_tokenizer, read_tokenizer_json
-from errors import UserError, first_line, require, say, script
-from model import Config
+from nanopause.configurator import fill, parse_flags
+from nanopause.data.tokenizer import SPEC, load_tokenizer, read_tokenizer_json
+from nanopause.errors import UserError, first_line, require, say, script
+from nanopause.model import Config
+from nanopause.runs.checkpoint import (
+    Tensors,
+    checksum,
+    config_from,
+    model_from,
+    open_checkpoint,
+    read_tensors,
+    save_checkpoint,
+)
 
 NAMES = {  # theirs, as patterns, and ours
     r"^model\.": "",
@@ -148,7 +156,7 @@ def main() -> None:
         import_model(names[0], target, options.eot)
     else:
         require("transformers", "serve")
-        from serving.export import export
+        from nanopause.serving.export import export
 
         export(open_checkpoint(names[0]), target)
 

@@ -17,18 +17,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from checkpoint import Checkpoint, open_checkpoint
-from configurator import fill, parse_flags
-from data.dataset import open_dataset
-from data.encode import Piece, cut, encode_all
-from data.readers import kind_of, read_text
-from data.shards import ShardWriter, Tokens
-from errors import UserError, require, say, script
-from evaluation import core, embedding
-from evaluation.loss import score_tokens
-from hardware import Hardware, Runtime
-from ranks import on_first_rank, rank
-from sample import load
+from nanopause.configurator import fill, parse_flags
+from nanopause.data.dataset import Dataset, open_dataset
+from nanopause.data.encode import Piece, cut, encode_all
+from nanopause.data.readers import kind_of, read_text
+from nanopause.data.shards import ShardWriter, Tokens
+from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.ranks import on_first_rank, rank
+from nanopause.errors import UserError, require, say, script
+from nanopause.evaluation import core, embedding
+from nanopause.evaluation.loss import score_tokens
+from nanopause.runs.checkpoint import Checkpoint, open_checkpoint
+from nanopause.sample import load
 
 Results = Iterator[dict[str, Any]]
 
@@ -56,12 +56,13 @@ class Options:
             raise UserError("eval_tokens, micro_batch and max_items must be above 0")
 
 
-def loss_on(tokens: Tokens, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
-    if len(tokens) < 2:
+def loss_on(data: Dataset, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+    if len(data.val) < 2:
         raise UserError(f"there is no text to score in {options.text or options.data}")
     model = Runtime(hardware, checkpoint.config, training=False).apply(checkpoint.model())
     rows = options.micro_batch or max(1, 8192 // checkpoint.config.seq_len)
-    yield score_tokens(model, tokens, checkpoint.tokenizer(), limit or len(tokens), rows, bar=True)._asdict()
+    score = score_tokens(model, data, limit or len(data.val), rows, bar=True)
+    yield dict(loss=score.loss, bpb=score.bpb, tokens=score.tokens)
 
 
 def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
@@ -74,7 +75,7 @@ def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Res
     if not own and not options.data:
         raise UserError(f"{folder} has changed since this run trained on it: pass --data={folder} to score it anyway")
     return loss_on(
-        data.val, options.eval_tokens or (trained["eval_tokens"] if own else None), checkpoint, options, hardware
+        data, options.eval_tokens or (trained["eval_tokens"] if own else None), checkpoint, options, hardware
     )
 
 
@@ -88,9 +89,8 @@ def on_text(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Res
         for splits, _ in encode_all(tokenizer, (Piece(text, i == 0) for i, text in enumerate(cut(blocks)))):
             for tokens in splits.values():
                 writer.append(tokens)
-        yield from loss_on(
-            Tokens(writer.finish(), tokenizer.vocab_size), options.eval_tokens, checkpoint, options, hardware
-        )
+        text = Tokens(writer.finish(), tokenizer.vocab_size)
+        yield from loss_on(Dataset(text, text, tokenizer), options.eval_tokens, checkpoint, options, hardware)
 
 
 def on_core(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
@@ -109,7 +109,7 @@ def on_core(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Res
 def on_harness(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
     assert options.lm_eval
     require("lm_eval", "lm_eval")
-    from evaluation.harness import run_tasks
+    from nanopause.evaluation.harness import run_tasks
 
     model, tokenizer = load(checkpoint.path, hardware.device, hardware.precision)
     with redirect_stdout(sys.stderr):

@@ -12,14 +12,14 @@ Shapes: S streams, B batch, T time, D d_model.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cache import Cache, Ring
-from errors import UserError
-from train_kernels import HeadLoss, Keys, Matmul, Span, attention, linear
+from nanopause.errors import UserError
+from nanopause.train_kernels import HeadLoss, Keys, Matmul, Span, attention, linear
 
 STATE, PREDICTION, BOTH = slice(0, 1), slice(-1, None), slice(None)  # a lone stream is state and prediction at once
 
@@ -138,7 +138,7 @@ class Attention(nn.Module):
         x = norm(x)
         return [self.q(x[readers]), self.k(x[writers]), self.v(x[writers])]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, span: Span, rings: list[Ring] | None) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, span: Span, rings: list[Any] | None) -> Tensor:
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in (q, k, v))  # (S, B, T, heads, head_dim)
         q, k = rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope)
         keys = [Keys(k[stream], v[stream], window) for stream, window in enumerate(self.windows)]
@@ -200,7 +200,7 @@ class Block(nn.Module):
         self.outputs = PREDICTION if last else BOTH  # the last state has done its job once its keys are written
         self.readers = BOTH if self.mix else self.outputs
 
-    def forward(self, x: Tensor, rope: Tensor, span: Span, rings: list[Ring] | None) -> Tensor:  # x is (S, B, T, D)
+    def forward(self, x: Tensor, rope: Tensor, span: Span, rings: list[Any] | None) -> Tensor:  # x is (S, B, T, D)
         q, k, v = self.attn.project(x, self.attn_norm, self.readers, self.writers)
         x = self.attn.o.add_to(x[self.readers], self.attn(q, k, v, rope, span, rings))
         if self.mix is None:
@@ -229,7 +229,7 @@ class GPT(nn.Module):
         return (self.head or self.embed).weight
 
     def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, span: Span | None = None, cache: Cache | None = None
+        self, tokens: Tensor, targets: Tensor | None = None, span: Span | None = None, cache: Any | None = None
     ) -> Tensor:
         """The mean loss on `targets`, or without them the logits, (B, T, vocab_size)."""
         prediction = self.predict(tokens, span, cache)
@@ -237,9 +237,7 @@ class GPT(nn.Module):
             return linear(prediction, self.head_weight)
         return self.loss.mean(prediction, self.head_weight, targets)
 
-    def predict(
-        self, tokens: Tensor, span: Span | None = None, cache: Cache | None = None, pause: bool = True
-    ) -> Tensor:
+    def predict(self, tokens: Tensor, span: Span | None = None, cache: Any | None = None, pause: bool = True) -> Tensor:
         """The prediction at each token, (B, T, D). `span` marks packed documents; without it a row is one document."""
         config = self.config
         if cache is not None:
@@ -259,14 +257,16 @@ class GPT(nn.Module):
             x = block(x, ropes[dims[layer]], span, cache.rings[layer] if cache else None)
         return self.norm(x[-1])
 
-    def prefill(self, tokens: Tensor, cache: Cache) -> None:
+    def prefill(self, tokens: Tensor, cache: Any) -> None:
         """Write tokens into the cache, in chunks of bounded size. The state does that alone, so the pause is free."""
         later_tokens_need_it = self.config.shared_ffn or self.config.pause_window > 0
         chunk = max(32, min(1024, 8192 // len(tokens)))
         for start in range(0, tokens.size(1), chunk):
             self.predict(tokens[:, start : start + chunk], cache=cache, pause=later_tokens_need_it)
 
-    def new_cache(self, batch: int) -> Cache:
+    def new_cache(self, batch: int) -> Any:
+        from nanopause.decode.cache import Cache
+
         empty = self.embed.weight.new_zeros(batch, self.config.n_kv_head, 0, self.config.head_dim, dtype=self.dtype)
         return Cache([self.config.windows(layer) for layer in range(self.config.n_layer)], empty)
 

@@ -21,14 +21,14 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from configurator import fill, parse_flags
-from data.dataset import own_files, staging, write_meta
-from data.encode import Piece, cut, encode_all
-from data.readers import NotText, Reading, read_documents
-from data.shards import ShardWriter, Tokens
-from data.sources import Source, find_sources
-from data.tokenizer import Tokenizer, get_tokenizer
-from errors import UserError, say, script
+from nanopause.configurator import fill, parse_flags
+from nanopause.data.dataset import own_files, staging, write_meta
+from nanopause.data.encode import Piece, cut, encode_all
+from nanopause.data.readers import NotText, Reading, read_documents
+from nanopause.data.shards import ShardWriter, Tokens
+from nanopause.data.sources import Source, find_sources
+from nanopause.data.tokenizer import Tokenizer, get_tokenizer
+from nanopause.errors import UserError, say, script
 
 Documents = Iterable[Iterable[str]]
 MAX_VAL = 2**25  # tokens; no more than about this is held out of a large corpus

@@ -21,14 +21,14 @@ from typing import Any
 
 import torch
 
-from checkpoint import open_checkpoint
-from configurator import fill, parse_flags
-from data.readers import decoded, read_text
-from data.tokenizer import Tokenizer
-from decode import Decoder, Sampling
-from errors import UserError, say, script
-from hardware import LOW_PRECISIONS, Hardware, open_device, resolve_precision
-from model import GPT
+from nanopause.configurator import fill, parse_flags
+from nanopause.data.readers import decoded, read_text
+from nanopause.data.tokenizer import Tokenizer
+from nanopause.decode.decoder import Decoder, Sampling
+from nanopause.devices.hardware import LOW_PRECISIONS, Hardware, open_device, resolve_precision
+from nanopause.errors import UserError, say, script
+from nanopause.model import GPT
+from nanopause.runs.checkpoint import open_checkpoint
 
 
 @dataclass(frozen=True)

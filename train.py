@@ -23,18 +23,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from checkpoint import Tensors
-from configurator import fill, parse_flags, read_configs
-from data.dataset import Dataset, open_dataset
-from data.loader import row_count, training_rows
-from errors import UserError, require, say, script
-from evaluation.loss import score_tokens
-from hardware import Hardware, Runtime, open_device, resolve_precision, synchronize
-from model import GPT, Config
-from progress import Progress, announce
-from ranks import gather, rank, world_size
-from runs import Run, inherited_keys
-from train_kernels import Batch, as_batch
+from nanopause.configurator import fill, parse_flags, read_configs
+from nanopause.data.dataset import Dataset, open_dataset
+from nanopause.data.loader import row_count, training_rows
+from nanopause.devices.hardware import Hardware, Runtime, open_device, resolve_precision, synchronize
+from nanopause.devices.ranks import gather, rank, world_size
+from nanopause.errors import UserError, require, say, script
+from nanopause.evaluation.loss import score_tokens
+from nanopause.model import GPT, Config
+from nanopause.runs.checkpoint import Tensors
+from nanopause.runs.folder import Run, inherited_keys
+from nanopause.runs.progress import Progress, announce
+from nanopause.train_kernels import Batch, as_batch
 
 
 @dataclass(frozen=True)
@@ -228,15 +228,15 @@ def batches_from(
     """This rank's micro-batches for each step. A thread reads one step ahead."""
     share, size = settings.batch_tokens // seq_len // world_size(), micro_batch_size(settings, seq_len)
 
-    def read(step: int) -> Tensor:
+    def read(step: int) -> list[Any]:
         first = (step * world_size() + rank()) * share
-        return torch.from_numpy(training_rows(data.train, seq_len, settings.seed, first, share))
+        return [torch.from_numpy(x).split(size) for x in training_rows(data, seq_len, settings.seed, first, share)]
 
     with ThreadPoolExecutor(1) as reader:
         ahead = reader.submit(read, start)
         for step in range(start, settings.steps):
             rows, ahead = ahead.result(), reader.submit(read, step + 1)
-            yield [as_batch(part, data.tokenizer.eot, device) for part in rows.split(size)]
+            yield [as_batch(a, b, c, device) for a, b, c in zip(*rows, strict=True)]
 
 
 @contextmanager
@@ -268,7 +268,7 @@ def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
             learner.switch(free_pause)
         learner.gradients(batches[:2])
         learner.model.zero_grad()
-        score_tokens(learner.model, data.val, data.tokenizer, micro_batch * seq_len * world_size(), micro_batch)
+        score_tokens(learner.model, data, micro_batch * seq_len * world_size(), micro_batch)
 
     first = next(batches_from(run.step, settings, seq_len, data, device))
     if run.step < settings.switch_step < settings.steps:
@@ -298,7 +298,7 @@ def run_steps(run: Run, learner: Learner, deadline: float) -> bool:
             entry = dict(step=done, tokens=done * settings.batch_tokens, loss=loss, lr=settings.lr * scale)
             entry |= dict(grad_norm=grad_norm, free_pause=settings.paused(step), **run.totals)
             if evaluate:
-                score = score_tokens(learner.model, data.val, data.tokenizer, settings.eval_tokens, micro_batch)
+                score = score_tokens(learner.model, data, settings.eval_tokens, micro_batch)
                 entry |= dict(val_loss=score.loss, val_bpb=score.bpb)
             run.log(entry)
             progress.update(entry)

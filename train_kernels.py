@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-from errors import require
+from nanopause.errors import require
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -43,12 +43,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def documents(tokens: Tensor, eot: int, device: torch.device) -> Span:
-    """The documents of packed rows: each `eot` opens one. Give it tokens on the host, since it counts them."""
-    position = torch.arange(tokens.size(1))
-    opens = (tokens == eot) | (position == 0)
+def documents(opens: Tensor, device: torch.device) -> Span:
+    """The documents of packed rows, from a mask of their first tokens. It counts them, so give it on the host."""
+    position = torch.arange(opens.size(1))
+    opens = opens | (position == 0)
     first = (position * opens).cummax(dim=1).values
-    starts = F.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=tokens.numel()).int()
+    starts = F.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=opens.numel()).int()
     span = Span(*(to_device(tensor, device) for tensor in (position, first, starts)))
     torch._dynamo.maybe_mark_dynamic(span.starts, 0)  # one graph serves any number of documents
     return span
@@ -57,10 +57,8 @@ def documents(tokens: Tensor, eot: int, device: torch.device) -> Span:
 Batch = tuple[Tensor, Tensor, Span]  # inputs, targets and the inputs' documents
 
 
-def as_batch(rows: Tensor, eot: int, device: torch.device) -> Batch:
-    """From rows of seq_len + 1 tokens on the host, in which -1 is padding."""
-    inputs, targets = rows[:, :-1].clamp(min=0), rows[:, 1:].contiguous()
-    return to_device(inputs, device), to_device(targets, device), documents(inputs, eot, device)
+def as_batch(inputs: Tensor, targets: Tensor, opens: Tensor, device: torch.device) -> Batch:
+    return to_device(inputs, device), to_device(targets, device), documents(opens, device)
 
 
 def attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "sdpa") -> Tensor:

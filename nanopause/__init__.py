@@ -1,10 +1,5 @@
-"""nanopause as an installed package.
+"""What the scripts stand on, in folders by job.
 
-In a clone the scripts lie one folder up and import each other by plain names. A wheel has them in this folder, with
-`nanopause.` put before those names by hatch_build.py, so that it installs no top-level `model` or `data`.
+All source imports `nanopause.model`, `nanopause.train` and so on. In a clone those are one-line forwarders to the files
+at the root. A wheel has the root's files in their place. Either way each class exists once.
 """
-
-from pathlib import Path
-
-if not Path(__file__).with_name("model.py").exists():
-    __path__.append(str(Path(__file__).parent.parent))

@@ -13,9 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction
 
 sys.path.insert(0, ".")
-import fused
-from configurator import fill, read_configs
-from model import GPT, Config
+from nanopause.configurator import fill, read_configs
+from nanopause.decode import fused
+from nanopause.model import GPT, Config
 from train import Settings
 
 capability, *batches = map(int, sys.argv[1:])

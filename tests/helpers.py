@@ -15,10 +15,10 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from checkpoint import open_checkpoint, save_checkpoint
-from data.tokenizer import get_tokenizer
 from model import GPT, Config
-from runs import read_log
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.runs.checkpoint import open_checkpoint, save_checkpoint
+from nanopause.runs.folder import read_log
 
 ROOT = Path(__file__).parent.parent
 SHAPE = dict(n_layer=3, d_model=32, n_head=4, n_kv_head=2, head_dim=8, d_ffn=64, seq_len=32, window=5, full_every=2)

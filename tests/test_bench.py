@@ -4,8 +4,8 @@ import pytest
 import torch
 from helpers import TINY, VARIANTS, call, prose, random_model, run, run_json, write_jsonl
 
-from benchmarks import baselines, checks
 from model import GPT, Config
+from nanopause.benchmarks import baselines, checks
 
 QUICK = [*TINY, "--seconds=0", "--head_dim=16"]
 

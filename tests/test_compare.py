@@ -4,7 +4,7 @@ import pytest
 from helpers import assert_same_run, prose, refusal, run, run_json, write_jsonl
 
 import train
-from evaluation.report import Arm, Report, read_arms
+from nanopause.evaluation.report import Arm, Report, read_arms
 
 
 def arm(name, losses, seconds=1.0, flops=1.0, steps=100, pause_start=1.0):

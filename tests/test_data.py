@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from helpers import TINY, refusal, run, run_json
 
-from data.dataset import open_dataset
-from data.loader import shuffled, training_rows, validation_rows
-from data.shards import Shard, Tokens
-from errors import UserError
+from nanopause.data.dataset import Dataset, open_dataset
+from nanopause.data.loader import shuffled, training_rows, validation_rows
+from nanopause.data.shards import Shard, Tokens
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.errors import UserError
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def counting(tmp_path):
     for index, part in enumerate(np.split(np.arange(100, dtype="<u2"), [3, 3, 41])):
         part.tofile(tmp_path / str(index))
         shards.append(Shard(tmp_path / str(index), part.dtype, 0, len(part)))
-    return Tokens(shards, 100)
+    return Dataset(Tokens(shards, 100), Tokens(shards, 100), get_tokenizer("bytes"))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -29,16 +30,16 @@ def test_the_shuffle_is_a_permutation(size):
 
 
 def test_every_epoch_covers_every_row_in_a_new_order_however_it_is_read(counting):
-    rows = training_rows(counting, 7, 0, 0, 42)
+    rows = training_rows(counting, 7, 0, 0, 42).inputs
     assert (np.diff(rows) == 1).all()
     epochs = rows[:, 0].reshape(3, 14).tolist()
     assert all(sorted(epoch) == list(range(0, 98, 7)) for epoch in epochs) and epochs[0] != epochs[1] != epochs[2]
-    assert (training_rows(counting, 7, 0, 11, 9) == rows[11:20]).all()
-    assert (training_rows(counting, 7, 1, 0, 42) != rows).any()
+    assert (training_rows(counting, 7, 0, 11, 9).inputs == rows[11:20]).all()
+    assert (training_rows(counting, 7, 1, 0, 42).inputs != rows).any()
 
 
 def test_validation_rows_hold_each_target_once(counting):
-    targets = np.concatenate([validation_rows(counting, 7, 45, first, 4)[:, 1:].ravel() for first in (0, 4, 8)])
+    targets = np.concatenate([validation_rows(counting, 7, 45, first, 4).targets.ravel() for first in (0, 4, 8)])
     assert targets[targets >= 0].tolist() == list(range(1, 46))
 
 
@@ -78,10 +79,10 @@ def test_100_billion_tokens_open_in_little_memory(tmp_path, tiktoken_encoding):
         llmc(tmp_path / f"web_{'train' if index else 'val'}_{index:06d}.bin", [], count=10**8)
     tracemalloc.start()
     data = open_dataset(tmp_path)
-    rows, fingerprint = training_rows(data.train, 256, 0, 10**8, 500), data.fingerprint
+    rows, fingerprint = training_rows(data, 256, 0, 10**8, 500).inputs, data.fingerprint
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert len(data.train) == 10**11 and rows.shape == (500, 257) and fingerprint and peak < 30e6
+    assert len(data.train) == 10**11 and rows.shape == (500, 256) and fingerprint and peak < 30e6
 
 
 @pytest.fixture
@@ -128,6 +129,6 @@ def test_a_truncated_or_missing_shard_of_ours_is_named(data, tmp_path):
 
 
 def test_a_shard_that_is_replaced_under_a_reader_is_an_error(counting):
-    os.utime(counting.shards[0].path, (0, 0))
+    os.utime(counting.train.shards[0].path, (0, 0))
     with pytest.raises(UserError, match="changed while"):
-        counting.read(0, 1)
+        counting.train.read(0, 1)

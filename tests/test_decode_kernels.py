@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from helpers import VARIANTS, finish, random_model, spawn
 
 import model as plain
-from data.tokenizer import get_tokenizer
-from decode import Decoder, Sampling, draw
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.decode.decoder import Decoder, Sampling, draw
 
 pytest.importorskip("triton", None if torch.cuda.is_available() else "3.8")  # 3.6's interpreter fails on new numpy
-import fused
+from nanopause.decode import fused
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

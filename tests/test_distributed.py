@@ -7,8 +7,8 @@ import signal
 import pytest
 from helpers import assert_close_run, assert_same_run, finish, free_port, run, run_json, torchrun, wait_until
 
-from checkpoint import saved_steps
-from runs import read_log
+from nanopause.runs.checkpoint import saved_steps
+from nanopause.runs.folder import read_log
 
 # train.py, but in the first attempt rank 1 dies after five steps.
 DIES = """

@@ -9,10 +9,10 @@ import torch
 import yaml
 from helpers import VARIANTS, prose, random_model, refusal, run, run_json, save_model, serving, write_jsonl
 
-from data.tokenizer import get_tokenizer
-from evaluation import core
-from evaluation.options import Option, score_options
-from runs import read_log
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.evaluation import core
+from nanopause.evaluation.options import Option, score_options
+from nanopause.runs.folder import read_log
 from sample import generate
 
 BYTES = get_tokenizer("bytes")

@@ -8,9 +8,9 @@ from helpers import VARIANTS, finish, random_model, run, save_model, spawn, tens
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, dynamic_module_utils
 
-from checkpoint import open_checkpoint
-from data.tokenizer import described, get_tokenizer
-from runs import read_log
+from nanopause.data.tokenizer import described, get_tokenizer
+from nanopause.runs.checkpoint import open_checkpoint
+from nanopause.runs.folder import read_log
 from sample import generate
 
 PROMPTS = ["a", "a prompt that is longer than the seq_len of 32"]

@@ -6,11 +6,11 @@ import pytest
 import torch
 from helpers import VARIANTS, random_model, run, run_json, said
 
-from data.tokenizer import get_tokenizer
-from decode import Decoder, Sampling
-from hardware import ATTENTION_TOLERANCE, attention_error
 from model import Config
-from runs import read_log
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.decode.decoder import Decoder, Sampling
+from nanopause.devices.hardware import ATTENTION_TOLERANCE, attention_error
+from nanopause.runs.folder import read_log
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

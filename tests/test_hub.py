@@ -11,10 +11,10 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from checkpoint import open_checkpoint
-from data.encode import Piece, cut, encode_pieces
-from data.tokenizer import get_tokenizer
-from serving.hf_tokenizer import to_hugging_face
+from nanopause.data.encode import Piece, cut, encode_pieces
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.runs.checkpoint import open_checkpoint
+from nanopause.serving.hf_tokenizer import to_hugging_face
 
 pytestmark = pytest.mark.hub
 SMOL = "HuggingFaceTB/SmolLM2-135M"

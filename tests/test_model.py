@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from helpers import VARIANTS, random_model
 from references import Equations
 
-from configurator import fill, read_configs
 from model import GPT, Config
+from nanopause.configurator import fill, read_configs
 from train import Settings
 from train_kernels import documents
 
@@ -38,7 +38,7 @@ def random_shape(seed):
 def test_loss_and_gradients_equal_both_references(variant, seed):
     model = random_model(seed, **random_shape(seed) | variant)
     tokens, targets = torch.randint(model.config.vocab_size, (2, 2, model.config.seq_len))
-    loss = model(tokens, targets, documents(tokens, 0, CPU))
+    loss = model(tokens, targets, documents(tokens == 0, CPU))
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     for form in ("two_passes", "interleaved"):
         expected = F.cross_entropy(Equations(model, tokens, 0).logits(form).mT, targets)
@@ -55,7 +55,7 @@ def test_no_position_sees_the_future_or_another_document(variant):
     tokens[0, 10] = 0
     other = tokens.clone()
     other[0, :10], other[0, 20:] = 7, 9
-    one, two = (model(t, span=documents(t, 0, CPU))[0] for t in (tokens, other))
+    one, two = (model(t, span=documents(t == 0, CPU))[0] for t in (tokens, other))
     assert (one != two).any(dim=1).tolist() == [True] * 10 + [False] * 10 + [True] * 12
 
 

@@ -11,7 +11,7 @@ from helpers import ROOT, TINY, finish, run, spawn
 from safetensors.torch import load_file
 
 from nanopause.__main__ import COMMANDS
-from runs import read_log
+from nanopause.runs.folder import read_log
 
 
 def test_the_wheel_holds_one_package_and_works_from_any_folder(tmp_path):

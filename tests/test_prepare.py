@@ -17,9 +17,9 @@ import pytest
 from helpers import finish, prose, refusal, run, said, serving, spawn, write_jsonl
 
 import prepare
-from data import encode, readers, shards
-from data.dataset import open_dataset
-from data.tokenizer import get_tokenizer
+from nanopause.data import encode, readers, shards
+from nanopause.data.dataset import open_dataset
+from nanopause.data.tokenizer import get_tokenizer
 
 TEXTS = [*prose(12), 'say "<|endoftext|>", ] [ and \u2028 stay text']
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -25,13 +25,13 @@ from helpers import (
     write_jsonl,
 )
 
-import checkpoint
 import model
-import runs
 import train
-from checkpoint import open_checkpoint, saved_steps
-from data.dataset import open_dataset
-from runs import read_log
+from nanopause.data.dataset import open_dataset
+from nanopause.runs import checkpoint
+from nanopause.runs import folder as runs
+from nanopause.runs.checkpoint import open_checkpoint, saved_steps
+from nanopause.runs.folder import read_log
 
 ONE_STEP = "--max_minutes=1e-9"
 

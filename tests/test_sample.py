@@ -3,9 +3,9 @@ import torch
 from helpers import VARIANTS, call, random_model, refusal, run, run_json, save_model
 from torch._subclasses import FakeTensorMode
 
-from data.tokenizer import get_tokenizer
-from decode import Decoder, Sampling, draw
 from model import GPT, Config
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.decode.decoder import Decoder, Sampling, draw
 from sample import Sample, generate, load, stream
 
 BYTES = get_tokenizer("bytes")

@@ -11,11 +11,11 @@ import torch
 from helpers import ROOT, assert_close_run, finish, refusal, run, said, spawn, tensors, untimed
 
 import train
-from checkpoint import open_checkpoint, saved_steps
-from configurator import fill, parse_flags, read_configs
-from data.dataset import open_dataset
 from model import Config
-from runs import read_log
+from nanopause.configurator import fill, parse_flags, read_configs
+from nanopause.data.dataset import open_dataset
+from nanopause.runs.checkpoint import open_checkpoint, saved_steps
+from nanopause.runs.folder import read_log
 from train import Muon, Settings
 
 

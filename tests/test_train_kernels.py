@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from helpers import SHAPE, VARIANTS, random_model
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import hardware
-from errors import UserError
-from hardware import Hardware, Runtime, choose_attention, choose_matmul, relative_error
 from model import Config
+from nanopause.devices import hardware
+from nanopause.devices.hardware import Hardware, Runtime, choose_attention, choose_matmul, relative_error
+from nanopause.errors import UserError
 from train_kernels import HeadLoss, as_batch, in_chunks, linear
 
 CPU, LIKE = torch.device("cpu"), torch.empty(0)
@@ -27,7 +27,7 @@ def batch(documents, seed=0):
     generator = torch.Generator().manual_seed(seed)
     rows = torch.randint(1, 257, (2, 33), generator=generator)
     rows.view(-1)[torch.randperm(66, generator=generator)[:documents]] = 0
-    return as_batch(rows, 0, CPU)
+    return as_batch(rows[:, :-1], rows[:, 1:].contiguous(), rows[:, :-1] == 0, CPU)
 
 
 def gradient(model, inputs):

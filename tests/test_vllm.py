@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import VARIANTS, finish, free_port, random_model, run, save_model, spawn, wait_until
 
-from data.tokenizer import get_tokenizer
+from nanopause.data.tokenizer import get_tokenizer
 from sample import generate
 
 pytestmark = pytest.mark.vllm

@@ -1,0 +1,1 @@
+"""Devices and ranks, and the precision and kernels that work on them."""

@@ -1,0 +1,125 @@
+"""A checkpoint as a Hugging Face folder, which loads without nanopause."""
+
+import json
+import re
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nanopause.data.tokenizer import Tokenizer
+from nanopause.errors import say
+from nanopause.files import publish
+from nanopause.runs.checkpoint import Checkpoint, write_tensors
+from nanopause.runs.folder import read_log
+from nanopause.serving.hf_tokenizer import to_hugging_face
+
+ROOT = Path(__file__).parent.parent
+CODE = ("serving/configuration_nanopause", "serving/modeling_nanopause", "../model", "../train_kernels", "errors")
+MAX_POSITIONS = 32_768  # the model has no limit, but servers size their tables by one
+
+CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [nanopause]
+---
+# {name}
+
+A base language model from nanopause, {kind} ([arXiv 2609.03807](https://arxiv.org/abs/2609.03807)).
+
+| | |
+|---|---|
+{figures}
+
+It needs torch 2.11 and transformers 5.27, or newer.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("{name}", trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained("{name}", trust_remote_code=True)
+print(tokenizer.decode(model.generate(**tokenizer("Once", return_tensors="pt"), max_new_tokens=50)[0]))
+```
+"""
+
+
+def model_card(checkpoint: Checkpoint, name: str, parameters: int, tokenizer: Tokenizer) -> str:
+    config, facts = checkpoint.config, checkpoint.facts
+    figures = {
+        "Parameters": f"{parameters:,}",
+        "Shape": f"{config.n_layer} layers of width {config.d_model}, length {config.seq_len}",
+        "Tokenizer": f"{tokenizer.spec['name']}, {tokenizer.vocab_size:,} ids",
+    }
+    if train := facts["train"]:
+        figures["Training"] = f"{checkpoint.step * train['batch_tokens']:,} tokens of {Path(train['data']).name}"
+        figures["Compute"] = f"{facts['totals']['flops']:.2e} FLOPs"
+        if config.free_pause:
+            figures["The pause"] = f"from step {round(train['pause_start'] * train['steps']):,} of {checkpoint.step:,}"
+    if source := facts.get("source") or train.get("init_from"):
+        figures["Started from"] = Path(source).name
+    for entry in read_log(checkpoint.path.parent):
+        if entry["step"] == checkpoint.step and "val_loss" in entry:
+            figures["Validation"] = f"{entry['val_loss']:.4f} nats a token, {entry['val_bpb']:.4f} bits a byte"
+    kind = "with the free pause token" if config.free_pause else "a standard decoder without the free pause token"
+    return CARD.format(
+        name=name, kind=kind, figures="\n".join(f"| {key} | {value} |" for key, value in figures.items())
+    )
+
+
+def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[str, dict[str, Any]]:
+    config = checkpoint.config
+    ids = dict(bos_token_id=tokenizer.eot, eos_token_id=list(tokenizer.stops), pad_token_id=tokenizer.eot)
+    silent = tokenizer.silent_ids(config.vocab_size)
+    return {
+        "config.json": dict(
+            model_type="nanopause",
+            architectures=["NanopauseForCausalLM"],
+            auto_map=dict(
+                AutoConfig="configuration_nanopause.NanopauseConfig",
+                AutoModelForCausalLM="modeling_nanopause.NanopauseForCausalLM",
+            ),
+            nanopause=asdict(config),
+            dtype="bfloat16",
+            vocab_size=config.vocab_size,
+            hidden_size=config.d_model,
+            num_hidden_layers=config.n_layer,
+            num_attention_heads=config.n_head * (1 + config.free_pause),  # as one attention call sees them
+            num_key_value_heads=config.n_kv_head,
+            head_dim=config.head_dim,
+            max_position_embeddings=max(MAX_POSITIONS, config.seq_len),
+            **ids,
+        ),
+        "generation_config.json": dict(**ids, use_cache=True, suppress_tokens=silent or None),
+        "tokenizer_config.json": dict(
+            tokenizer_class="PreTrainedTokenizerFast",
+            **dict.fromkeys(("bos_token", "eos_token", "pad_token"), eot),
+            padding_side="left",
+            split_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+            model_input_names=["input_ids", "attention_mask"],
+        ),
+    }
+
+
+def export(checkpoint: Checkpoint, target: Path) -> None:
+    tokenizer, weights = checkpoint.tokenizer(), checkpoint.model().bfloat16().state_dict()
+    theirs, target = to_hugging_face(tokenizer), target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export") as scratch:
+        staged = Path(scratch, "model")
+        staged.mkdir()
+        write_tensors(staged / "model.safetensors", {f"model.{name}": tensor for name, tensor in weights.items()})
+        tokenizer.save(staged)  # for importing it again
+        theirs.save(str(staged / "tokenizer.json"))
+        for name, content in json_files(checkpoint, tokenizer, str(theirs.id_to_token(tokenizer.eot))).items():
+            (staged / name).write_text(json.dumps(content, indent=1))
+        modules = "|".join(Path(name).name for name in CODE)
+        for path in (
+            ROOT / f"{name}.py" for name in CODE
+        ):  # transformers wants its files to import each other relatively
+            code = re.sub(rf"(?m)^from (?:\w+\.)*({modules}) import", r"from .\1 import", path.read_text("utf-8"))
+            (staged / path.name).write_text(code, "utf-8")
+        parameters = sum(tensor.numel() for tensor in weights.values())
+        (staged / "README.md").write_text(model_card(checkpoint, target.name, parameters, tokenizer), "utf-8")
+        publish(staged, target)
+    say(f"{target}: {parameters:,} parameters in bf16, from {checkpoint.path}")
