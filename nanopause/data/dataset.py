@@ -33,7 +33,7 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """Tells one data set from another wherever it lies, without reading more than a sample."""
-        digest = hashlib.sha256(f"{self.tokenizer.fingerprint} {self.checksum}".encode())
+        digest = hashlib.sha256(f"{self.tokenizer.vocabulary_fingerprint} {self.checksum}".encode())
         for tokens in (self.train, self.val):
             digest.update(b"%d" % len(tokens))
             for part in sample(tokens):

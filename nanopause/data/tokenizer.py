@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,23 +12,23 @@ from typing import Any
 import numpy as np
 import tiktoken
 
-from nanopause.errors import UserError, first_line, require
+from nanopause.data.model_files import BESIDE, END_TOKENS, TEMPLATE, download_tokenizer, read_model_files
+from nanopause.data.tokenizer_json import TokenizerJson, open_tokenizer_json
+from nanopause.errors import UserError, first_line
 
 SPEC = "tokenizer_spec.json"
-END_TOKENS = ("<|endoftext|>", "<eot>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>", "<|eot_id|>")
-
-# Byte-level BPE files spell each byte as a printable character.
-PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTE_OF = {chr(b): b for b in PRINTABLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*PRINTABLE}))}
+MODEL_FILES = (SPEC, "vocab.tiktoken", "tokenizer.json", *BESIDE)  # all that `model_tokenizer` may read
+PROBE = "It's 1234567 o'CLOCK, WE'LL see.  \n\n\tnaïve 世界 🙂 x_y(z)  \r\n  "
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     files: dict[str, bytes]
-    pieces: list[bytes | None]  # each id's bytes; None for a gap in the vocabulary
+    pieces: list[bytes | None]  # each id's bytes: empty for a control token, and None for a gap in the vocabulary
     encode_batch: Callable[[list[str]], list[np.ndarray]]  # special tokens in the text stay text
     eot: int  # opens every document and every prompt
     stops: tuple[int, ...]  # the ids that end a sample
+    library: TokenizerJson | None = None  # what runs a tokenizer.json
 
     @cached_property
     def spec(self) -> dict[str, Any]:
@@ -39,13 +38,43 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return len(self.pieces)
 
+    @property
+    def chat_template(self) -> str:
+        return self.files.get(TEMPLATE, b"").decode()
+
+    @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """Of what the ids stand for. It is part of every data set's fingerprint, so its value must never change."""
+        spelt = list(self.pieces)
+        for i, name in self.library.added.items() if self.library else ():
+            spelt[i] = b"" if i == self.eot else name.encode()
+        return hashlib.sha256(repr((self.eot, spelt)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers only if they give a text the same ids."""
+        rules = self.library.rules() if self.library else {}
+        digest = hashlib.sha256(json.dumps([self.vocabulary_fingerprint, rules], sort_keys=True).encode())
+        words = [piece.decode(errors="ignore") for piece in self.pieces if piece]
+        texts = ["\n".join(words[start : start + 64]) for start in range(0, len(words), 64)]
+        for ids in self.encode_batch([PROBE, *texts]):  # shows the splitting pattern, and any merge that is missing
+            digest.update(ids.astype("<u4").tobytes())
+        return digest.hexdigest()[:16]
+
     @cached_property
     def byte_counts(self) -> np.ndarray:
         return np.array([len(piece or b"") for piece in self.pieces])
 
     @cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(repr((self.eot, self.pieces)).encode()).hexdigest()[:16]
+    def added_space(self) -> bytes:
+        """The space that SentencePiece's tokenizers put before a text. Others put nothing."""
+        return b" " if self.decode_bytes(self.encode("a")).startswith(b" ") else b""
+
+    def count_bytes(self, ids: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """The bytes of text in each token. `first` is true for those that start a document's text."""
+        counts = self.byte_counts[ids]
+        counts[first] = [len((self.pieces[i] or b"").removeprefix(self.added_space)) for i in ids[first]]
+        return counts
 
     def silent_ids(self, vocab_size: int) -> list[int]:
         """A model's ids that have no text: the vocabulary's gaps, and any padding after it."""
@@ -55,10 +84,12 @@ class Tokenizer:
         return self.encode_batch([text])[0].tolist()
 
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        """What these tokens add to a text."""
         return b"".join(self.pieces[i] or b"" for i in ids if i not in self.stops)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.decode_bytes(ids).decode(errors="replace")
+        """A whole text, from its start."""
+        return self.decode_bytes(ids).removeprefix(self.added_space).decode(errors="replace")
 
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
@@ -107,33 +138,11 @@ def bpe_tokenizer(spec: dict[str, Any], files: dict[str, bytes]) -> Tokenizer:
 
 
 def hf_tokenizer(spec: dict[str, Any], files: dict[str, bytes]) -> Tokenizer:
-    inner = require("tokenizers", "hf").Tokenizer.from_buffer(files["tokenizer.json"])
-    inner.no_truncation()
-    inner.no_padding()
-    eot = spec["eot"]
-    stops = tuple(dict.fromkeys([eot, *(i for i in map(inner.token_to_id, END_TOKENS) if i is not None)]))
-    added = inner.get_added_tokens_decoder()
-    stops = tuple(i for i in stops if i == eot or i in added)
-    inner.add_special_tokens([inner.id_to_token(i) for i in stops])
-    inner.encode_special_tokens = True  # which means: as ordinary text
-    byte_level = "ByteLevel" in str(inner.decoder or inner.pre_tokenizer)
-    anchor = inner.encode("a", add_special_tokens=False).ids
-    skip = len(inner.decode(anchor))
-
-    def piece(token: str, i: int) -> bytes:
-        if i in added or i == eot:
-            return b"" if i == eot else token.encode()
-        if byte_level:
-            return bytes(BYTE_OF[c] for c in token) if all(c in BYTE_OF for c in token) else token.encode()
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
-            return bytes.fromhex(token[3:5])
-        return inner.decode([*anchor, i])[skip:].encode()  # at the start of a text it would lose its space
-
-    def encode(texts: list[str]) -> list[np.ndarray]:
-        return [np.array(e.ids, np.uint32) for e in inner.encode_batch_fast(texts, add_special_tokens=False)]
-
-    pieces = {i: piece(token, i) for token, i in inner.get_vocab().items()}
-    return Tokenizer(files, [pieces.get(i) for i in range(max(pieces) + 1)], encode, eot, stops)
+    eot, stops = spec["eot"], spec.get("stops", [])
+    library = open_tokenizer_json(files["tokenizer.json"], eot, stops)
+    usual = [library.controls[name] for name in END_TOKENS if name in library.controls]
+    stops = tuple(dict.fromkeys([eot, *usual, *stops]))
+    return Tokenizer(files, library.pieces(), library.encode_batch, eot, stops, library)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -149,7 +158,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 def get_tokenizer(name: str, eot: str | None = None) -> Tokenizer:
     """`bytes`, a tiktoken encoding, a tokenizer.json, a folder that has a tokenizer, or a model on the Hub."""
-    path = Path(name)
+    path = Path(name).expanduser()
     if name == "bytes":
         return described(kind="bytes", name=name)
     if name in tiktoken.list_encoding_names():
@@ -159,15 +168,18 @@ def get_tokenizer(name: str, eot: str | None = None) -> Tokenizer:
     if path.is_dir():
         path /= "tokenizer.json"
     elif not path.exists() and path.suffix.lower() != ".json":
-        hub = require("huggingface_hub", "hf")
         try:
-            path = Path(hub.hf_hub_download(name, "tokenizer.json"))
-        except Exception as error:
-            raise UserError(
-                f"cannot get the tokenizer {name} from the Hub ({first_line(error)}): "
-                "pass --tokenizer=bytes, gpt2, cl100k_base or the path of a tokenizer.json"
-            ) from None
+            path = download_tokenizer(name)
+        except UserError as error:
+            raise UserError(f"{error}; --tokenizer also takes bytes, gpt2, cl100k_base or a tokenizer.json") from None
     return read_tokenizer_json(path, Path(name).name, eot)
+
+
+def model_tokenizer(folder: Path, name: str, eot: str | None = None) -> Tokenizer:
+    """The tokenizer in a model's folder, with its chat template and stop tokens."""
+    if (folder / SPEC).exists():  # one of our exports
+        return load_tokenizer(folder)
+    return read_tokenizer_json(folder / "tokenizer.json", name, eot)
 
 
 def download_tiktoken(name: str) -> Tokenizer:
@@ -184,18 +196,5 @@ def download_tiktoken(name: str) -> Tokenizer:
 
 
 def read_tokenizer_json(path: Path, name: str, eot: str | None) -> Tokenizer:
-    tokenizers, content = require("tokenizers", "hf"), path.read_bytes()
-    try:
-        content = content.decode("utf-8-sig").encode()
-        inner = tokenizers.Tokenizer.from_buffer(content)
-    except Exception as error:
-        raise UserError(f"{path} is not a UTF-8 tokenizer.json ({first_line(error)})") from None
-    # A model that puts a token of its own before every text, as Llama does, has that token open its documents.
-    marked = inner.encode("a")
-    opener = marked.tokens[:1] if marked.special_tokens_mask[:1] == [1] else []
-    ids = [i for i in map(inner.token_to_id, [eot] if eot else [*opener, *END_TOKENS]) if i is not None]
-    if not ids:
-        raise UserError(
-            f"{path} has no end-of-text token {eot or 'of a usual name'}: name one of its tokens with --eot"
-        )
-    return described({"tokenizer.json": content}, kind="hf", name=name, eot=ids[0])
+    files, spec = read_model_files(path, eot)
+    return described(files, kind="hf", name=name, **spec)

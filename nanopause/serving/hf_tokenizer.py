@@ -5,7 +5,8 @@ from typing import Any
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors
 from tokenizers import Tokenizer as HfTokenizer
 
-from nanopause.data.tokenizer import BYTE_OF, Tokenizer
+from nanopause.data.tokenizer import Tokenizer
+from nanopause.data.tokenizer_json import BYTE_OF
 from nanopause.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
