@@ -11,20 +11,22 @@ It takes train.py's configs and flags.
 
 import json
 import sys
+from functools import partial
 from typing import Any
 
 from nanopause.benchmarks.checks import bench_check
 from nanopause.benchmarks.decoding import bench_decode
 from nanopause.benchmarks.measure import Options, Row
 from nanopause.benchmarks.text import bench_core, bench_prepare
-from nanopause.benchmarks.training import bench_train
+from nanopause.benchmarks.training import Trainer, bench_train
 from nanopause.configurator import checked, declared, fill, parse_flags, read_configs
-from nanopause.devices.hardware import Hardware, environment, open_device
+from nanopause.devices.device import environment, open_device
+from nanopause.devices.hardware import Hardware
 from nanopause.devices.ranks import world_size
 from nanopause.errors import UserError, require, say, script
 from nanopause.evaluation.tables import markdown
 from nanopause.model import Config
-from nanopause.train import Settings, micro_batch_size
+from nanopause.train import Settings, make_optimizers, take_step
 
 
 def cell(value: Any) -> str:
@@ -51,7 +53,8 @@ def main() -> None:
     config, settings, options = fill(Config, values), fill(Settings, values), fill(Options, values)
     for precision in options.precisions:
         checked("precision", precision, declared([Hardware]))
-    micro_batch_size(settings, config.seq_len)
+    optimizers_for = partial(make_optimizers, settings=settings)
+    trainer = Trainer(optimizers_for, take_step, settings.batch_tokens, settings.micro_batch, settings.recompute)
     if options.baselines and command in ("train", "decode", "core"):
         require("transformers", "bench")
     say(json.dumps(environment(open_device(settings.device))))
@@ -59,7 +62,7 @@ def main() -> None:
     rows = []
     for row in {
         "check": bench_check(config, settings),
-        "train": bench_train(config, settings, options),
+        "train": bench_train(config, settings, trainer, options),
         "decode": bench_decode(config, settings, options),
         "prepare": bench_prepare([name for name in names if name not in configs], options),
         "core": bench_core(config, settings, options),

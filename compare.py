@@ -32,7 +32,7 @@ from nanopause.evaluation.tables import markdown
 from nanopause.files import write_text
 from nanopause.model import PAUSE_KEYS, Config
 from nanopause.runs.checkpoint import saved_steps, step_folder
-from nanopause.runs.folder import FREE_KEYS, SCHEDULE_KEYS, differences
+from nanopause.runs.record import FREE_KEYS, SCHEDULE_KEYS, differences
 from nanopause.train import Settings, configure, train
 
 

@@ -18,15 +18,8 @@ from nanopause.configurator import fill, parse_flags
 from nanopause.data.tokenizer import SPEC, load_tokenizer, read_tokenizer_json
 from nanopause.errors import UserError, first_line, require, say, script
 from nanopause.model import Config
-from nanopause.runs.checkpoint import (
-    Tensors,
-    checksum,
-    config_from,
-    model_from,
-    open_checkpoint,
-    read_tensors,
-    save_checkpoint,
-)
+from nanopause.runs.checkpoint import config_from, model_from, open_checkpoint, save_checkpoint
+from nanopause.runs.tensors import Tensors, checksum, read_tensors
 
 NAMES = {  # theirs, as patterns, and ours
     r"^model\.": "",

@@ -22,13 +22,13 @@ from nanopause.data.dataset import Dataset, open_dataset
 from nanopause.data.encode import Piece, cut, encode_all
 from nanopause.data.readers import kind_of, read_text
 from nanopause.data.shards import ShardWriter, Tokens
+from nanopause.decode.generation import load
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.devices.ranks import on_first_rank, rank
 from nanopause.errors import UserError, require, say, script
 from nanopause.evaluation import core, embedding
 from nanopause.evaluation.loss import score_tokens
 from nanopause.runs.checkpoint import Checkpoint, open_checkpoint
-from nanopause.sample import load
 
 Results = Iterator[dict[str, Any]]
 

@@ -10,82 +10,29 @@ From Python:
     print(generate(model, tokenizer, "def ", max_new_tokens=100, top_k=40)[0].text)
 """
 
-import codecs
 import json
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from nanopause.configurator import fill, parse_flags
+from nanopause.configurator import PathName, fill, parse_flags
 from nanopause.data.readers import decoded, read_text
-from nanopause.data.tokenizer import Tokenizer
-from nanopause.decode.decoder import Decoder, Sampling
-from nanopause.devices.hardware import LOW_PRECISIONS, Hardware, open_device, resolve_precision
+from nanopause.decode import Sampling
+from nanopause.decode.generation import Sample, generate, load, stream
+from nanopause.devices.hardware import Hardware
 from nanopause.errors import UserError, say, script
-from nanopause.model import GPT
-from nanopause.runs.checkpoint import open_checkpoint
+
+__all__ = ["Sample", "generate", "load", "main"]
 
 
 @dataclass(frozen=True)
 class Options:
     prompt: list[str] = field(default_factory=list)  # repeat it for a batch; with none, piped input is the prompt
-    prompt_file: list[str] = field(default_factory=list)  # a file that is one prompt; - is standard input
+    prompt_file: list[PathName] = field(default_factory=list)  # a file that is one prompt; - is standard input
     encoding: str = "utf-8"  # of those files
     num_samples: int = 1  # of each prompt
     json: bool = False  # a line of JSON for each sample
-
-
-@dataclass
-class Sample:
-    prompt: str
-    text: str = ""  # what follows the prompt
-    tokens: list[int] = field(default_factory=list)  # the new ones, with end-of-text if it came
-    logprobs: list[float] = field(default_factory=list)  # under the model, before temperature and truncation
-
-
-def load(run: str | Path, device: str = "auto", precision: str = "auto") -> tuple[GPT, Tokenizer]:
-    """A run's newest checkpoint, or one checkpoint, ready for inference."""
-    checkpoint, where = open_checkpoint(run), open_device(device)
-    if precision in LOW_PRECISIONS:
-        say(f"{precision} is for training: this runs in bf16")
-    dtype = torch.float32 if resolve_precision(precision, where) == "fp32" else torch.bfloat16
-    return checkpoint.model().for_inference(dtype).to(where), checkpoint.tokenizer()
-
-
-def stream(
-    model: GPT, tokenizer: Tokenizer, samples: list[Sample], sampling: Sampling, fast: bool | None = None
-) -> Iterator[None]:
-    """Extend the samples as one batch, pausing after each step. Each ends on its own, and no character is split."""
-    prompts = [[tokenizer.eot, *tokenizer.encode(sample.prompt)] for sample in samples]
-    decoder = Decoder(model, tokenizer, len(prompts), max(map(len, prompts)) + sampling.max_new_tokens, sampling, fast)
-    decoder.prefill(prompts)
-    running = {row: codecs.getincrementaldecoder("utf-8")("replace") for row in range(len(samples))}
-    for step, (tokens, logprobs) in enumerate(decoder.steps(), 1):
-        for row, characters in list(running.items()):
-            ends = tokens[row] in tokenizer.stops or step == sampling.max_new_tokens
-            samples[row].text += characters.decode(tokenizer.decode_bytes([tokens[row]]), final=ends)
-            samples[row].tokens.append(tokens[row])
-            samples[row].logprobs.append(logprobs[row])
-            if ends:
-                del running[row]
-        yield
-        if not running:
-            return
-
-
-def generate(
-    model: GPT, tokenizer: Tokenizer, prompts: str | list[str], num_samples: int = 1, **sampling: Any
-) -> list[Sample]:
-    """`num_samples` samples of each prompt. `sampling` is max_new_tokens, temperature, top_k, top_p and seed."""
-    samples = [Sample(p) for p in ([prompts] if isinstance(prompts, str) else prompts) for _ in range(num_samples)]
-    for _ in stream(model, tokenizer, samples, Sampling(**sampling)) if samples else ():
-        pass
-    return samples
 
 
 def read_prompts(options: Options) -> list[str]:

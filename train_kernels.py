@@ -1,24 +1,24 @@
-"""What depends on the device in training: attention, low-precision matmuls and the loss.
+"""The leaves that model.py stands on: attention, matmuls and the chunked loss. They know nothing of the architecture.
 
 Do not call this file kernels.py: transformers imports a package of that name, which it would hide.
 """
 
 import inspect
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from nanopause.errors import require
 
-Matmul = Callable[[Tensor, Tensor], Tensor]
 X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-
-# ---------------------------------------------------------------------------------------------------- attention
+OPS = re.sub(r"\W", "_", f"nanopause_{__name__}")  # an exported model brings its own copy of this file
 
 
 class Span(NamedTuple):
@@ -27,6 +27,11 @@ class Span(NamedTuple):
     position: Tensor  # (T,)
     first: Tensor  # (B, T): the position at which each token's document starts
     starts: Tensor | None = None  # (documents + 1,): their offsets in the flattened batch, for the flash back ends
+
+    @staticmethod
+    def of_rows(tokens: Tensor) -> "Span":
+        """Each row is one document."""
+        return Span(torch.arange(tokens.size(1), device=tokens.device), torch.zeros_like(tokens))
 
 
 class Keys(NamedTuple):
@@ -38,58 +43,64 @@ class Keys(NamedTuple):
     position: Tensor | None = None  # (length,); None when they belong to the queries' own tokens
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without waiting for the GPU."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+Matmul = Callable[[Tensor, Tensor], Tensor]  # x @ weight.T
+LayerCache = Callable[[list[Keys], Span], list[Keys]]  # stores new keys, and returns all that their queries can read
+Losses = Callable[[Tensor, Tensor], Tensor]  # from predictions and targets to each token's loss
 
 
-def documents(opens: Tensor, device: torch.device) -> Span:
-    """The documents of packed rows, from a mask of their first tokens. It counts them, so give it on the host."""
-    position = torch.arange(opens.size(1))
-    opens = opens | (position == 0)
-    first = (position * opens).cummax(dim=1).values
-    starts = F.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=opens.numel()).int()
-    span = Span(*(to_device(tensor, device) for tensor in (position, first, starts)))
-    torch._dynamo.maybe_mark_dynamic(span.starts, 0)  # one graph serves any number of documents
-    return span
+class Cache(Protocol):
+    @property
+    def layers(self) -> Sequence[LayerCache]: ...
 
-
-Batch = tuple[Tensor, Tensor, Span]  # inputs, targets and the inputs' documents
-
-
-def as_batch(inputs: Tensor, targets: Tensor, opens: Tensor, device: torch.device) -> Batch:
-    return to_device(inputs, device), to_device(targets, device), documents(opens, device)
+    def advance(self, count: int) -> Span:
+        """Take the next `count` positions."""
 
 
 def attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "sdpa") -> Tensor:
-    """Causal attention with one softmax over all `sources`. q is (B, T, n_kv_head, queries a KV head, head_dim)."""
+    """Causal attention with one softmax over all `sources`. q and the result are (S, B, T, n_head, head_dim).
+
+    The streams share keys, values and mask, so one call serves them all: a stream is just more queries of a KV head.
+    """
+    if len(q) == 0:
+        return q
+    q = q.unflatten(3, (sources[0].k.size(2), -1))  # (S, B, T, n_kv_head, group, head_dim)
     if backend == "sdpa" or span.starts is None:
-        return masked_attention(q, sources, span)
+        return masked_attention(q, sources, span).flatten(3, 4)
+    q = q.movedim(0, 3)  # (B, T, n_kv_head, S, group, head_dim)
     keys, values = [s.k.flatten(0, 1) for s in sources], [s.v.flatten(0, 1) for s in sources]
-    packed = q.flatten(2, 3).flatten(0, 1)  # (B * T, heads, head_dim)
+    packed = q.flatten(2, 4).flatten(0, 1)  # (B * T, heads, head_dim)
     out, _ = flash(packed, keys, values, [s.window for s in sources], span.starts, q.size(1), backend)
-    return out.view(q.shape)
+    return out.view(q.shape).movedim(3, 0).flatten(3, 4)
+
+
+def reachable(source: Keys, span: Span, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The keys and values that queries `start` to `stop` may reach, and the mask of those that each one reads."""
+    k, v, window, at = source
+    if at is None:
+        reach = slice(max(0, start - window + 1), stop)
+        k, v, at = k[:, reach], v[:, reach], span.position[reach]
+    position, first = span.position[start:stop, None], span.first[:, start:stop, None]
+    return k, v, (at <= position) & (at > position - window) & (at >= first)  # (B, queries, keys)
 
 
 def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
     """SDPA under a mask, a block of queries at a time, so that keys out of the block's reach cost nothing."""
     outputs, stop = [], 0
-    for block in q.split(128 if q.is_cpu else 512, dim=1):
-        start, stop = stop, stop + block.size(1)
-        position, first = span.position[start:stop, None], span.first[:, start:stop, None]
-        parts = []
-        for k, v, window, at in sources:
-            if at is None:
-                reach = slice(max(0, start - window + 1), stop)
-                k, v, at = k[:, reach], v[:, reach], span.position[reach]
-            parts.append((k, v, ((at <= position) & (at > position - window) & (at >= first)).mT))
-        k, v, visible = parts[0] if len(parts) == 1 else (torch.cat(part, dim=1) for part in zip(*parts, strict=True))
+    for block in q.split(128 if q.is_cpu else 512, dim=2):
+        start, stop = stop, stop + block.size(2)
+        k, v, visible = reachable(sources[0], span, start, stop)
+        for source in sources[1:]:
+            more_k, more_v, more_visible = reachable(source, span, start, stop)
+            k, v = torch.cat([k, more_k], dim=1), torch.cat([v, more_v], dim=1)
+            visible = torch.cat([visible, more_visible], dim=2)
         # A KV head's queries go in as extra rows. Every SDPA kernel takes that, and reads the keys once for them all.
-        rows = block.permute(0, 2, 3, 1, 4)  # (B, n_kv_head, group, block, head_dim)
-        mask = visible.mT.repeat(1, rows.size(2), 1)[:, None]
-        out = F.scaled_dot_product_attention(rows.flatten(2, 3), k.transpose(1, 2), v.transpose(1, 2), mask)
-        outputs.append(out.unflatten(2, rows.shape[2:4]).permute(0, 3, 1, 2, 4))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        rows = block.permute(1, 3, 0, 4, 2, 5)  # (B, n_kv_head, S, group, block, head_dim)
+        mask = visible.repeat(1, rows.size(2) * rows.size(3), 1)[:, None]
+        # Left to itself Hopper takes cuDNN, which builds a plan for each new shape.
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if q.is_cuda else nullcontext():
+            out = F.scaled_dot_product_attention(rows.flatten(2, 4), k.transpose(1, 2), v.transpose(1, 2), mask)
+        outputs.append(out.unflatten(2, rows.shape[2:5]).permute(2, 0, 4, 1, 3, 5))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
 
 def fa4_arguments(starts: Tensor, length: int, window: int) -> dict[str, Any]:
@@ -97,14 +108,16 @@ def fa4_arguments(starts: Tensor, length: int, window: int) -> dict[str, Any]:
     return packing | (dict(window_size_left=window - 1, window_size_right=0) if window < length else {})
 
 
-def fa4_forward(q: Tensor, k: Tensor, v: Tensor, *mask: Any) -> Any:
+def fa4_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int, window: int) -> Any:
     fa4 = require("flash_attn.cute.interface", "flash")
-    return fa4._flash_attn_fwd(q, k, v, return_lse=True, **fa4_arguments(*mask))[:2]
+    return fa4._flash_attn_fwd(q, k, v, return_lse=True, **fa4_arguments(starts, length, window))[:2]
 
 
-def fa4_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *mask: Any) -> Any:
+def fa4_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, length: int, window: int
+) -> Any:
     fa4 = require("flash_attn.cute.interface", "flash")
-    return fa4._flash_attn_bwd(q, k, v, out, grad, lse, **fa4_arguments(*mask))
+    return fa4._flash_attn_bwd(q, k, v, out, grad, lse, **fa4_arguments(starts, length, window))
 
 
 GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -131,7 +144,6 @@ FLASH: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # fastest f
     "fa4": (fa4_forward, fa4_backward),
     "varlen": (varlen_forward, varlen_backward),
 }
-OPS = re.sub(r"\W", "_", f"nanopause_{__name__}")  # an exported model brings its own copy of this file
 
 
 @torch.library.custom_op(f"{OPS}::flash", mutates_args=())
@@ -180,8 +192,6 @@ def flash_gradients(ctx: Any, grad: Tensor, _: Tensor) -> Any:
 flash.register_autograd(flash_gradients, setup_context=save_flash)
 flash.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.size(1), q.size(0), dtype=torch.float32)))
 flash_backward.register_fake(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-
-# ---------------------------------------------------------------------------------------------------- matmuls
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -238,62 +248,56 @@ def low_precision_linear(precision: str, emulate: bool) -> Matmul:
     return matmul
 
 
-# ---------------------------------------------------------------------------------------------------- the loss
+def padded(matmul: Matmul, x: Tensor, weight: Tensor) -> Tensor:
+    """For a vocabulary of any size: tensor cores want one that divides by 128."""
+    return matmul(x, F.pad(weight.to(x.dtype), (0, 0, 0, -len(weight) % 128)))[..., : len(weight)]
 
 
-class HeadLoss(nn.Module):
-    """The output head and its cross-entropy, a chunk of tokens at a time, so that the whole logits never exist."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.matmul: Matmul = linear
-
-    def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
-        """The loss of each token in one chunk. Rows of `weight` past `vocab_size` are padding."""
-        logits = self.matmul(hidden, weight).float()
-        if vocab_size < len(weight):
-            logits = logits.masked_fill(torch.arange(len(weight), device=logits.device) >= vocab_size, -torch.inf)
-        return F.cross_entropy(logits, targets, reduction="none", ignore_index=-1)
-
-    def each(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        """Every token's loss, without gradients. A target of -1 scores 0."""
-        padded, chunks = in_chunks(hidden, weight, targets)
-        return torch.cat([self(h, padded, t, len(weight)) for h, t in chunks]).view(targets.shape)
-
-    def mean(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return MeanLoss.apply(hidden, weight, targets, self)
+def in_chunks(predictions: Tensor, targets: Tensor, vocab_size: int) -> Iterable[tuple[Tensor, Tensor]]:
+    """So that the whole logits never exist. A GPU wants few, large matmuls, and a CPU wants to stay in its cache."""
+    logits_at_once = 2**21 if predictions.is_cpu else 2**29
+    rows = 2 ** max(8, (logits_at_once // vocab_size).bit_length() - 1)
+    return zip(predictions.detach().flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
 
 
-def in_chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-    """The head's weight, padded to a size that tensor cores like, and (hidden, targets) pairs."""
-    padded = weight.detach().to(hidden.dtype)
-    if len(weight) % 128:
-        padded = F.pad(padded, (0, 0, 0, -len(weight) % 128))
-    logits_at_once = 2**29 if hidden.is_cuda else 2**21  # a GPU wants few, large matmuls; a CPU wants to stay in cache
-    rows = 2 ** max(8, (logits_at_once // len(padded)).bit_length() - 1)
-    return padded, list(zip(hidden.detach().flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True))
+@torch.no_grad()
+def chunked_losses(losses: Losses, predictions: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    return torch.cat([losses(*chunk) for chunk in in_chunks(predictions, targets, vocab_size)]).view(targets.shape)
 
 
-class MeanLoss(torch.autograd.Function):
+def chunked_mean(
+    losses: Losses, predictions: Tensor, targets: Tensor, parameters: Iterable[Tensor], vocab_size: int
+) -> Tensor:
+    """The mean of `losses` over the targets that are not -1. Any of `parameters` that it uses gets its gradient."""
+    if torch.is_grad_enabled():
+        total = ChunkedSum.apply(losses, vocab_size, targets, predictions, *(p for p in parameters if p.requires_grad))
+    else:
+        total = chunked_losses(losses, predictions, targets, vocab_size).sum()
+    return total / (targets >= 0).sum().clamp(min=1)
+
+
+class ChunkedSum(torch.autograd.Function):
     """Takes each chunk's gradients in the forward pass, while its logits are at hand. Nothing is computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: HeadLoss) -> Tensor:
-        padded, chunks = in_chunks(hidden, weight, targets)
-        total, d_hidden, d_weight = hidden.new_zeros((), dtype=torch.float32), [], torch.zeros_like(weight)
-        for h, t in chunks:
+    def forward(
+        ctx: Any, losses: Losses, vocab_size: int, targets: Tensor, predictions: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        total, d_chunks = predictions.new_zeros((), dtype=torch.float32), []
+        sums: list[Tensor | None] = [None] * len(parameters)
+        for chunk, chunk_targets in in_chunks(predictions, targets, vocab_size):
             with torch.enable_grad():
-                loss = head(h.requires_grad_(), padded.requires_grad_(), t, len(weight)).sum()
-            dh, dw = torch.autograd.grad(loss, (h, padded))
+                loss = losses(chunk.requires_grad_(), chunk_targets).sum()
+            d_chunk, *grads = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
             total += loss
-            d_hidden.append(dh)
-            d_weight += dw[: len(weight)]
-        ctx.count = targets.numel()
-        ctx.save_for_backward(torch.cat(d_hidden).view(hidden.shape), d_weight)
-        return total / ctx.count
+            d_chunks.append(d_chunk)
+            for i, (so_far, grad) in enumerate(zip(sums, grads, strict=True)):
+                if grad is not None:  # it is copied, since autograd may hand two parameters the same tensor
+                    sums[i] = grad.clone() if so_far is None else so_far.add_(grad)
+        ctx.save_for_backward(torch.cat(d_chunks).view(predictions.shape), *sums)
+        return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        d_hidden, d_weight = ctx.saved_tensors
-        scale = grad / ctx.count
-        return (d_hidden.float() * scale).to(d_hidden.dtype), d_weight * scale, None, None
+    def backward(ctx: Any, scale: Tensor) -> Any:
+        grads = (None if grad is None else (grad.float() * scale).to(grad.dtype) for grad in ctx.saved_tensors)
+        return None, None, None, *grads

@@ -9,9 +9,32 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+WRITE_ERRORS = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS, errno.EIO)
+failures: list[str] = []  # why this process is ending, which the other ranks of a job are told
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
+
+
+class Damaged(UserError):
+    """A stored file cannot be read."""
+
+
+class Diverged(UserError):
+    """The loss, a gradient or a weight is no longer finite."""
+
+
+def check_keys(
+    values: object, positive: str, not_negative: str = "", shares: str = "", rules: dict[str, bool] | None = None
+) -> None:
+    """Refuse all of a dataclass's faults in one line. `rules` maps a message to whether all is well."""
+    problems = [f"{key} must be above 0" for key in positive.split() if getattr(values, key) <= 0]
+    problems += [f"{key} must not be negative" for key in not_negative.split() if (getattr(values, key) or 0) < 0]
+    problems += [f"{key} must be 0 to 1" for key in shares.split() if not 0 <= getattr(values, key) <= 1]
+    problems += [message for message, holds in (rules or {}).items() if not holds]
+    if problems:
+        raise UserError("; ".join(problems))
 
 
 def say(message: str) -> None:
@@ -42,6 +65,7 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
         try:
             return main()
         except KeyboardInterrupt:
+            failures.append("interrupted")
             sys.exit(130)
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -49,9 +73,10 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
         except UserError as error:
             message = str(error)
         except OSError as error:
-            if not error.filename and error.errno != errno.ENOSPC:
+            if not error.filename and error.errno not in WRITE_ERRORS:
                 raise
             message = f"{error.filename or 'cannot write'}: {error.strerror}"
+        failures.append(message)
         print(f"error: {message}", file=sys.stderr)
         sys.exit(2)
 

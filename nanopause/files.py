@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nanopause.errors import UserError
+from nanopause.errors import Damaged, UserError
 
 
 def sync(*paths: Path) -> None:
@@ -30,22 +30,30 @@ def publish(staged: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     staged = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    staged.write_text(text, encoding="utf-8")
-    publish(staged, path)
+    try:
+        staged.write_bytes(content)
+        publish(staged, path)
+    except OSError as error:
+        staged.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def read_versioned(path: Path, supported: int) -> dict[str, Any]:
-    """A JSON file whose `format` this version can read."""
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON file whose `format` is 1 to `newest`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, FileNotFoundError) as error:
-        raise UserError(f"{path} is damaged ({error})") from None
+        raise Damaged(f"{path} is damaged ({error})") from None
     found = content.get("format") if isinstance(content, dict) else None
-    if found != supported:
+    if found not in range(1, newest + 1):
         fix = "it is not nanopause's" if found is None else "upgrade nanopause"
-        raise UserError(f"{path} has format {found}, and this version reads format {supported}: {fix}")
+        raise UserError(f"{path} has format {found}, and this version reads up to format {newest}: {fix}")
     return content
 
 

@@ -15,6 +15,8 @@ from triton.runtime import Autotuner, JITFunction
 sys.path.insert(0, ".")
 from nanopause.configurator import fill, read_configs
 from nanopause.decode import fused
+from nanopause.decode.cache import Cache
+from nanopause.decode.generation import for_inference
 from nanopause.model import GPT, Config
 from train import Settings
 
@@ -43,7 +45,7 @@ config = replace(fill(Config, read_configs(["config/paper_1b.py"], Config, Setti
 with torch.device("meta"), torch.no_grad():
     for dtype in (torch.bfloat16, torch.float32):
         for batch, shared in ((batch, shared) for batch in batches for shared in (False, True)):
-            model = GPT(replace(config, free_pause=True, shared_ffn=shared)).for_inference(dtype)
-            cache = model.new_cache(batch)
-            fused.with_kernels(model, fused.TWINS, dtype)(torch.zeros(batch, 1, dtype=torch.long), cache=cache)
+            model = for_inference(GPT(replace(config, free_pause=True, shared_ffn=shared)), dtype)
+            cache = Cache(model, batch)
+            fused.with_kernels(model)(torch.zeros(batch, 1, dtype=torch.long), cache=cache)
     fused.draw(torch.empty(1, config.vocab_size), torch.empty(1, config.vocab_size), 0.9)

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from model import GPT, Config
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.runs.checkpoint import open_checkpoint, save_checkpoint
-from nanopause.runs.folder import read_log
+from nanopause.runs.log import read_log
 
 ROOT = Path(__file__).parent.parent
 SHAPE = dict(n_layer=3, d_model=32, n_head=4, n_kv_head=2, head_dim=8, d_ffn=64, seq_len=32, window=5, full_every=2)
@@ -31,6 +31,7 @@ VARIANTS = {
     "token": dict(free_pause=True, pause_from_token=True),
     "shared": dict(free_pause=True, shared_ffn=True),
     "window": dict(free_pause=True, pause_window=3),
+    "split": dict(free_pause=True, state_layers=1),
     "all": dict(free_pause=True, shared_ffn=True, pause_window=3, pause_from_token=True),
 }
 

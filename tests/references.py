@@ -14,7 +14,7 @@ class Equations:
         return self.w[f"blocks.{self.layer}.{name}.weight"]
 
     def linear(self, name, x):
-        return x @ self.weight(name).T
+        return x @ self.weight(name).T + self.w.get(f"blocks.{self.layer}.{name}.bias", 0)
 
     def norm(self, gain, x):
         return x / (x.square().mean(-1, keepdim=True) + self.c.norm_eps).sqrt() * gain
@@ -36,7 +36,7 @@ class Equations:
         distance = self.time[:, None] - self.time
         return (
             (distance >= 0)
-            & (distance < min(window, self.c.seq_len))
+            & (distance < min(window, self.c.context))
             & (self.document[:, :, None] == self.document[:, None])
         )
 
@@ -81,8 +81,12 @@ class Equations:
             p = self.w["predict_embedding"] + a * c.pause_from_token
         for self.layer in range(c.n_layer):
             self.full = (self.layer + 1) % c.full_every == 0
-            masks = self.visible(c.seq_len if self.full else c.window), self.visible(c.pause_window * c.free_pause)
-            a, p = self.feed_forward(*getattr(self, form)(a, p, *masks))
+            masks = self.visible(c.context if self.full else c.window), self.visible(c.pause_window * c.free_pause)
+            split = c.state_layers * c.free_pause
+            if split and self.layer == split:
+                p = a + self.w["predict_embedding"]
+            updated, p = self.feed_forward(*getattr(self, form)(a, p, *masks))
+            a = a if 0 < split <= self.layer else updated
         return (
             self.norm(self.w["norm.weight"], p if c.free_pause else a)
             @ self.w.get("head.weight", self.w["embed.weight"]).T

@@ -36,11 +36,28 @@ def test_the_transformers_baseline_has_our_parameters():
 
 def test_train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rows = {row["form"]: row for row in run_json("bench", "train", *QUICK, "--profile", "--pause_window=2")}
-    assert len(rows) == 7 and (tmp_path / "out/traces/shared_FFN_fp32.json").exists()
-    pause, control, theirs = rows["pause"], rows["control"], rows["transformers, all full"]
+    rows = {
+        row["form"]: row
+        for row in run_json(
+            "bench",
+            "train",
+            *QUICK,
+            "--profile",
+            "--pause_window=2",
+            "--compile=False",
+            "--rounds=1",
+            "--precision=fp32",
+        )
+    }
+    assert (
+        len(rows) == 8
+        and "skipped" in rows["pause, interleaved"]["result"]
+        and (tmp_path / "out/traces/shared_FFN_fp32.json").exists()
+    )
+    pause, control = rows["pause"], rows["control"]
+    theirs = max(rows["transformers, all full"], rows["transformers, sliding"], key=lambda row: row["tokens_per_s"])
     assert pause["vs_transformers"] == pytest.approx(pause["tokens_per_s"] / theirs["tokens_per_s"])
-    assert pause["cost_75"] == pytest.approx(0.75 + 0.25 * control["with_optimizer"] / pause["with_optimizer"])
+    assert pause["cost_75"] == pytest.approx(0.75 + 0.25 * control["tokens_per_s"] / pause["tokens_per_s"])
 
 
 def test_decode():

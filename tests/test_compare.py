@@ -51,8 +51,8 @@ def short(flags, tmp_path):
 
 
 def test_no_step_is_trained_twice_even_when_interrupted_and_branches_equal_straight_runs(short, tmp_path, monkeypatch):
-    step, calls, out = train.Learner.step, [], tmp_path / "compare"
-    monkeypatch.setattr(train.Learner, "step", lambda *arguments: calls.append(1) or step(*arguments))
+    step, calls, out = train.take_step, [], tmp_path / "compare"
+    monkeypatch.setattr(train, "take_step", lambda *arguments: calls.extend(arguments[4:]) or step(*arguments))
     plan = run("compare", *short, "--out", out, "--control_seeds=1", "--plan")
     assert not out.exists() and "control_seed0, step 3" in plan and "In all" in plan
     assert run("compare", *short, "--out", out, "--control_seeds=1", "--max_minutes=1e-9") == ""

@@ -6,7 +6,7 @@ import torch
 import transformers
 from helpers import prose, refusal, run, run_json, write_jsonl
 
-from nanopause.runs.folder import read_log
+from nanopause.runs.log import read_log
 from sample import load
 
 SIZES = dict(vocab_size=320, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)

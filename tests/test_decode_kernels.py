@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import VARIANTS, finish, random_model, spawn
 
 import model as plain
+from nanopause import source
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.decode.decoder import Decoder, Sampling, draw
 
@@ -33,11 +34,12 @@ def few_splits(monkeypatch):
         (VARIANTS["pause"] | dict(d_model=72, d_ffn=50, head_dim=24, seq_len=200, window=70), 1, 333),
         (VARIANTS["pause"] | dict(n_head=6, n_kv_head=2, seq_len=100), 3, 45),
         (VARIANTS["shared"] | dict(n_head=9, window=1), 2, 40),
-        (VARIANTS["all"], 33, 9),
+        (VARIANTS["split"], 2, 40),
+        (VARIANTS["token"], 33, 9),
     ],
 )
 def test_each_block_equals_its_twin(keys, batch, capacity):
-    assert fused.kernel_error(small(**keys), fused.TWINS, batch, capacity, torch.float32) < 2e-5
+    assert fused.kernel_error(small(**keys), batch, capacity, torch.float32) < 2e-5
 
 
 @pytest.mark.parametrize("name", ["pause", "shared"])
@@ -50,7 +52,7 @@ def test_fused_decoding_equals_plain_past_the_window(name, capsys):
         decoder.prefill([[256], [256, 1, 2, 3]])
         outputs.append(list(decoder.steps()))
     assert capsys.readouterr().err == "" and decoder.draw is fused.draw
-    assert decoder.stepper.blocks[0].attn.forward.__func__ is fused.attend
+    assert decoder.stepper.blocks[0].forward.func is fused.fused_block
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
 
 
@@ -61,33 +63,28 @@ def test_the_draw_equals_its_twin(top_p):
     assert torch.equal(fused.draw(scores, scores + noise, top_p), draw(scores, scores + noise, top_p))
 
 
-def gelu(self, x, norm=None):
-    return F.gelu(self.gate(norm(x))) * self.up(norm(x))
+def clamped(self, x):
+    return self.down((F.silu(self.gate(x)) * self.up(x)).clamp(max=1e4))
 
 
-def slightly_sharper(self, q, keys, span, read=plain.Attention.read):
-    return read(self, 1.005 * q, keys, span)
-
-
-def shorter_reach(self, q, keys, span, read=plain.Attention.read):
-    return read(self, q, [keys[0]._replace(window=min(keys[0].window, 30))], span)
-
-
-@pytest.mark.parametrize(
-    ("kind", "method", "edit", "twin"),
-    [
-        (plain.FeedForward, "hidden", gelu, "FeedForward.hidden"),
-        (plain.Attention, "read", slightly_sharper, "Attention.forward"),
-        (plain.Attention, "read", shorter_reach, "Attention.forward"),
-    ],
-)
-def test_an_edit_to_the_model_is_never_bypassed(monkeypatch, capsys, kind, method, edit, twin):
-    monkeypatch.setattr(kind, method, edit)
-    model = small(**VARIANTS["pause"], n_layer=1, full_every=1)
-    stepper, token = fused.checked_model(model, 1, 40), torch.tensor([[7]], device=DEVICE)
-    (message,) = capsys.readouterr().err.splitlines()
-    assert f"plain {twin} of model.py" in message
-    torch.testing.assert_close(*(m(token, cache=model.new_cache(1)) for m in (stepper, model)))
+@pytest.mark.parametrize("edit", ["method", "instance", "subclass", "hook", "source", "kernel"])
+def test_an_edit_is_never_bypassed_however_rarely_it_matters(monkeypatch, capsys, edit):
+    model = small(**VARIANTS["pause"], n_layer=1)
+    ffn = model.blocks[0].ffn
+    if edit == "method":
+        monkeypatch.setattr(plain.FeedForward, "forward", clamped)
+    elif edit == "instance":
+        ffn.forward = lambda x: clamped(ffn, x)
+    elif edit == "subclass":
+        ffn.__class__ = type("Mine", (plain.FeedForward,), {"forward": clamped})
+    elif edit == "hook":
+        ffn.up.register_forward_hook(lambda module, inputs, output: output.clamp(max=1e4))
+    elif edit == "source":
+        monkeypatch.setattr(source, "STOCK", "another")
+    else:
+        monkeypatch.setattr(fused, "add_product", lambda residual, layer, x: residual + 1.001 * layer(x))
+    assert fused.checked_model(model, 1, 40) is None
+    assert "not the fused ones" in capsys.readouterr().err
 
 
 def test_the_kernels_compile_for_hopper_and_fit_its_shared_memory():

@@ -8,18 +8,17 @@ import pytest
 from helpers import assert_close_run, assert_same_run, finish, free_port, run, run_json, torchrun, wait_until
 
 from nanopause.runs.checkpoint import saved_steps
-from nanopause.runs.folder import read_log
+from nanopause.runs.log import read_log
 
 # train.py, but in the first attempt rank 1 dies after five steps.
 DIES = """
 import os, signal, train
-step, calls = train.Learner.step, []
+step = train.take_step
 def dying(*arguments):
-    calls.append(1)
-    if len(calls) == 6 and (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+    if arguments[-1] == (0, 5) and (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
         os.kill(os.getpid(), signal.SIGKILL)
     return step(*arguments)
-train.Learner.step = dying
+train.take_step = dying
 train.main()
 """
 

@@ -12,7 +12,7 @@ from helpers import VARIANTS, prose, random_model, refusal, run, run_json, save_
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.evaluation import core
 from nanopause.evaluation.options import Option, score_options
-from nanopause.runs.folder import read_log
+from nanopause.runs.log import read_log
 from sample import generate
 
 BYTES = get_tokenizer("bytes")

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, dynamic_module_utils
 
 from nanopause.data.tokenizer import described, get_tokenizer
 from nanopause.runs.checkpoint import open_checkpoint
-from nanopause.runs.folder import read_log
+from nanopause.runs.log import read_log
 from sample import generate
 
 PROMPTS = ["a", "a prompt that is longer than the seq_len of 32"]

@@ -9,8 +9,8 @@ from helpers import VARIANTS, random_model, run, run_json, said
 from model import Config
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.decode.decoder import Decoder, Sampling
-from nanopause.devices.hardware import ATTENTION_TOLERANCE, attention_error
-from nanopause.runs.folder import read_log
+from nanopause.devices.kernel_checks import ATTENTION_TOLERANCE, attention_error
+from nanopause.runs.log import read_log
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -22,12 +22,12 @@ def test_each_back_end_against_the_reference(backend, capability):
     if backend == "fa4":
         pytest.importorskip("flash_attn.cute.interface")
     config = Config(n_head=16, n_kv_head=8, head_dim=96, pause_window=64)
-    assert attention_error(backend, config, torch.empty(0, device="cuda", dtype=torch.bfloat16)) < ATTENTION_TOLERANCE
+    assert attention_error(backend, config, torch.device("cuda"), torch.bfloat16) < ATTENTION_TOLERANCE
 
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_one_cuda_graph_serves_every_prompt(variant, capsys):
-    model, sampling = random_model(**variant).for_inference(torch.float32).cuda(), Sampling(50, top_p=0.9)
+    model, sampling = random_model(**variant).requires_grad_(False).cuda(), Sampling(50, top_p=0.9)
     fast, plain = (Decoder(model, get_tokenizer("bytes"), 2, 100, sampling, on) for on in (True, False))
     assert fast.graph and capsys.readouterr().err == ""
     for prompts in ([[256], [256, 1, 2]], [[256] + [5] * 40] * 2):

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from nanopause.data.encode import Piece, cut, encode_pieces
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.runs.checkpoint import open_checkpoint
+from nanopause.runs.start import switched
 from nanopause.serving.hf_tokenizer import to_hugging_face
 
 pytestmark = pytest.mark.hub
@@ -28,7 +29,7 @@ def test_smollm2_has_transformers_logits_on_both_sides_of_the_switch(tmp_path):
     ours, tokenizer = checkpoint.model(replace(checkpoint.config, pause_from_token=True)), checkpoint.tokenizer()
     tokens = torch.tensor([[tokenizer.eot, *tokenizer.encode(TEXT)[:200]]])
     expected = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)(tokens).logits
-    for model in (ours, ours.switched(True)):
+    for model in (ours, switched(ours, True, 0, torch.device("cpu"))):
         torch.testing.assert_close(model(tokens), expected, atol=1e-3, rtol=0)
 
 

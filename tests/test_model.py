@@ -9,18 +9,26 @@ from references import Equations
 
 from model import GPT, Config
 from nanopause.configurator import fill, read_configs
+from nanopause.decode.cache import Cache, prefill
+from nanopause.devices.batches import documents
+from nanopause.errors import UserError
+from nanopause.runs.flops import flops_per_token, format_1_flops_per_token
+from nanopause.runs.start import switched
 from train import Settings
-from train_kernels import documents
 
 CPU = torch.device("cpu")
 every_variant = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 
 
-def random_shape(seed):
+def random_shape(seed, variant):
     rng = random.Random(seed)
     n_kv_head = rng.choice([1, 2, 3])
-    return dict(
-        n_layer=rng.randint(1, 4),
+    n_layer = rng.randint(1, 4) + ("state_layers" in variant)
+    return variant | dict(
+        n_layer=n_layer,
+        state_layers=rng.randint(1, n_layer - 1) if "state_layers" in variant else 0,
+        context=rng.choice([0, 0, 12, 300]),
+        qkv_bias=rng.random() < 0.3,
         n_kv_head=n_kv_head,
         n_head=n_kv_head * rng.randint(1, 3),
         window=rng.choice([1, 4, 9, 500]),
@@ -36,7 +44,7 @@ def random_shape(seed):
 @every_variant
 @pytest.mark.parametrize("seed", range(6))
 def test_loss_and_gradients_equal_both_references(variant, seed):
-    model = random_model(seed, **random_shape(seed) | variant)
+    model = random_model(seed, **random_shape(seed, variant))
     tokens, targets = torch.randint(model.config.vocab_size, (2, 2, model.config.seq_len))
     loss = model(tokens, targets, documents(tokens == 0, CPU))
     gradients = torch.autograd.grad(loss, list(model.parameters()))
@@ -61,18 +69,18 @@ def test_no_position_sees_the_future_or_another_document(variant):
 
 def test_the_pause_adds_one_tensor_and_leaves_keys_and_values_alone():
     control = random_model()
-    pause = control.switched(True)
+    pause = switched(control, True, 0, CPU)
     assert pause.state_dict().keys() ^ control.state_dict().keys() == {"predict_embedding"}
-    tokens, caches = torch.randint(257, (2, 20)), [control.new_cache(2), pause.new_cache(2)]
+    tokens, caches = torch.randint(257, (2, 20)), [Cache(control, 2), Cache(pause, 2)]
     with torch.no_grad():
         assert not torch.allclose(control(tokens, cache=caches[0]), pause(tokens, cache=caches[1]), atol=0.1)
-    for (one,), (two,) in zip(caches[0].rings, caches[1].rings, strict=True):
+    for (one,), (two,) in zip(caches[0].layers, caches[1].layers, strict=True):
         torch.testing.assert_close((one.k, one.v), (two.k, two.v))
 
 
 def test_the_token_start_computes_the_same_function_across_the_switch():
     before, tokens = random_model(pause_from_token=True), torch.randint(257, (2, 32))
-    after = before.switched(True)
+    after = switched(before, True, 0, CPU)
     assert after.config.free_pause
     torch.testing.assert_close(after(tokens), before(tokens))
 
@@ -81,12 +89,12 @@ def test_the_token_start_computes_the_same_function_across_the_switch():
 @pytest.mark.parametrize("seed", range(5))
 @torch.no_grad()
 def test_cached_logits_equal_uncached_in_any_chunks_and_past_seq_len(variant, seed):
-    model, rng = random_model(seed, **random_shape(seed) | {"seq_len": 16} | variant), random.Random(seed)
-    cache = model.new_cache(3)
+    model, rng = random_model(seed, **random_shape(seed, variant) | {"seq_len": 16}), random.Random(seed)
+    cache = Cache(model, 3)
     for _ in range(2):  # a second call reuses the rings
         rows = [[rng.randrange(11) for _ in range(rng.randint(45, 70))] for _ in range(3)]
         tokens, at = cache.start(rows), rng.randint(0, 30)
-        model.prefill(tokens[:, :at], cache)
+        prefill(model, tokens[:, :at], cache)
         chunks = []
         while at < tokens.size(1):
             size = rng.choice([1, 1, 1, 2, 5, 19])
@@ -97,9 +105,11 @@ def test_cached_logits_equal_uncached_in_any_chunks_and_past_seq_len(variant, se
             torch.testing.assert_close(found[-count:], model(torch.tensor([row]))[0, -count:], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "slots"), [("control", 42), ("pause", 42), ("shared", 42), ("window", 42 + 3 * 3)])
+@pytest.mark.parametrize(
+    ("name", "slots"), [("control", 42), ("pause", 42), ("split", 42), ("shared", 42), ("window", 42 + 3 * 3)]
+)
 def test_the_cache_holds_each_layers_window_and_no_more(name, slots):
-    cache = random_model(**VARIANTS[name]).new_cache(1)
+    cache = Cache(random_model(**VARIANTS[name]), 1)
     cache.advance(10_000)
     assert cache.nbytes() == slots * 2 * 2 * 8 * 4  # windows of 5, 32 and 5; keys and values, heads, channels, bytes
 
@@ -109,7 +119,7 @@ def test_the_cache_holds_each_layers_window_and_no_more(name, slots):
 def test_prefill_runs_the_state_alone_where_it_can_and_in_bounded_chunks(name, streams):
     model, shapes = random_model(**VARIANTS[name]), []
     model.blocks[0].register_forward_pre_hook(lambda block, arguments: shapes.append(arguments[0].shape[:3]))
-    model.prefill(torch.zeros(1, 2100, dtype=torch.long), model.new_cache(1))
+    prefill(model, torch.zeros(1, 2100, dtype=torch.long), Cache(model, 1))
     assert shapes == [(streams, 1, 1024), (streams, 1, 1024), (streams, 1, 52)]
 
 
@@ -123,8 +133,33 @@ def test_the_shipped_sizes(name, millions):
         assert round(sum(p.numel() for p in GPT(shipped(name)).parameters()) / 1e6) == millions
 
 
-def test_the_1b_costs_the_stated_flops():
-    flops = [
-        replace(shipped("paper_1b"), **VARIANTS[name]).flops_per_token() for name in ("control", "pause", "shared")
-    ]
-    assert flops == pytest.approx([7.32e9, 13.38e9, 8.96e9], rel=1e-3)
+def test_prefill_with_split_depth_gives_the_upper_blocks_only_keys_to_make():
+    model, streams = random_model(**VARIANTS["split"]), []
+    for block in model.blocks:
+        block.ffn.register_forward_pre_hook(lambda ffn, arguments: streams.append(len(arguments[0])))
+    prefill(model, torch.zeros(1, 9, dtype=torch.long), Cache(model, 1))
+    assert streams == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [dict(state_layers=4), dict(state_layers=-1)]
+    + [
+        dict(state_layers=2, **other)
+        for other in ({"shared_ffn": True}, {"pause_window": 2}, {"pause_from_token": True})
+    ],
+)
+def test_a_split_that_cannot_be_is_refused(keys):
+    with pytest.raises(UserError, match=r"^state_layers"):
+        Config(**keys)
+
+
+def test_flops_are_those_of_the_work_that_is_done():
+    big = shipped("paper_1b")
+    control = flops_per_token(big, False)
+    assert control == pytest.approx(7.32e9, rel=1e-3) == format_1_flops_per_token(big, False)
+    assert flops_per_token(replace(big, state_layers=12), True) == control
+    assert format_1_flops_per_token(big, True) == pytest.approx(13.38e9, rel=1e-3)
+    last_state = 6 * (2 * 1536 * 1536 + 3 * 1536 * 6656) + 12 * 1536 * 4096  # its queries, output, FFN and attention
+    assert flops_per_token(big, True) == pytest.approx(format_1_flops_per_token(big, True) - last_state)
+    assert flops_per_token(Config(), True) / flops_per_token(Config(), False) == pytest.approx(1.65, abs=0.01)

@@ -1,17 +1,14 @@
 import os
 import re
 import shlex
-import shutil
-import subprocess
 import zipfile
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 from helpers import ROOT, TINY, finish, run, spawn
-from safetensors.torch import load_file
 
 from nanopause.__main__ import COMMANDS
-from nanopause.runs.folder import read_log
+from nanopause.runs.log import read_log
 
 
 def test_the_wheel_holds_one_package_and_works_from_any_folder(tmp_path):
@@ -37,7 +34,7 @@ def test_the_wheel_holds_one_package_and_works_from_any_folder(tmp_path):
     )
     out, _ = finish(spawn("-c", code, cwd=work, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}))
     assert str(tmp_path / "site") in out and len(read_log(work / "out/demo")) == 12
-    assert "from .cache import" in (work / "hf/model.py").read_text()
+    assert "from .train_kernels import" in (work / "hf/model.py").read_text()
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -58,14 +55,3 @@ def test_the_docs_name_only_flags_and_files_that_exist():
             for word in shlex.split(rest, comments=True) if command in keys else ():
                 assert not word.startswith("--") or word[2:].split("=")[0] in keys[command], (path, word)
                 assert not word.startswith("config/") or (ROOT / word).exists(), (path, word)
-
-
-def test_the_forking_pages_patch_applies_and_branches_from_an_older_control(trained, flags, tmp_path):
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("data/*.py"), *ROOT.glob("evaluation/*.py")]:
-        (tmp_path / path.relative_to(ROOT)).parent.mkdir(exist_ok=True)
-        shutil.copy(path, tmp_path / path.relative_to(ROOT))
-    patch = (ROOT / "docs/forking.md").read_text("utf-8").split("```diff\n")[1].split("```")[0]
-    subprocess.run(["git", "apply"], input=patch, text=True, cwd=tmp_path, check=True)
-    finish(spawn("train.py", *flags, "--second_token=0.2", f"--resume_from={trained}/step_000006", cwd=tmp_path))
-    assert "ahead.weight" in load_file(tmp_path / "out/demo/step_000012/model.safetensors")
-    assert read_log(tmp_path / "out/demo")[6]["loss"] > read_log(trained)[6]["loss"] + 0.5

@@ -5,8 +5,8 @@ import pickle
 import shutil
 import signal
 import subprocess
-from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -25,13 +25,12 @@ from helpers import (
     write_jsonl,
 )
 
-import model
 import train
 from nanopause.data.dataset import open_dataset
-from nanopause.runs import checkpoint
-from nanopause.runs import folder as runs
+from nanopause.runs import tensors as tensor_files
 from nanopause.runs.checkpoint import open_checkpoint, saved_steps
-from nanopause.runs.folder import read_log
+from nanopause.runs.log import read_log
+from nanopause.runs.record import read_record
 
 ONE_STEP = "--max_minutes=1e-9"
 
@@ -52,6 +51,8 @@ def kill_at(n):
     def hook(event, arguments):
         nonlocal n
         if event in ("open", "os.rename", "os.remove", "os.rmdir", "os.chmod") and out in str(arguments[0]):
+            if "/.code/nanopause" in str(arguments[0]) or "/.code/config" in str(arguments[0]):
+                return
             n -= event != "open" or arguments[1] != "r"
             if n == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -70,7 +71,7 @@ print(kills)
 
 def test_kill_9_at_any_moment_loses_nothing(trained, flags, tmp_path):
     kills, _ = finish(spawn("-c", KILLER, *flags, "--save_every=1", "--keep=1", f"--out={tmp_path}"))
-    assert int(kills) > 20 and saved_steps(tmp_path) == [12]
+    assert int(kills) > 20 and saved_steps(tmp_path) == [9, 12]
     assert_same_run(tmp_path, trained)
 
 
@@ -100,18 +101,20 @@ def test_resuming_on_another_micro_batch_and_moved_data_sees_the_same_batches(tr
 
 
 def test_resuming_holds_no_more_tensors_than_starting(flags, tmp_path, monkeypatch):
-    step, held = train.Learner.step, []
+    step, held = train.take_step, []
 
-    def counted(self, *arguments):
+    def counted(*arguments):
+        result = step(*arguments)
         gc.collect()
         storages = (x.untyped_storage() for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
         held.append(sum({id(storage): storage.nbytes() for storage in list(storages)}.values()))
-        return step(self, *arguments)
+        return result
 
-    monkeypatch.setattr(train.Learner, "step", counted)
-    for _ in range(2):
-        run("train", *flags, f"--out={tmp_path}", ONE_STEP)
-    assert held[1] < 1.01 * held[0]
+    monkeypatch.setattr(train, "take_step", counted)
+    run("train", *flags, f"--out={tmp_path}", ONE_STEP)
+    starting = held[-1]
+    run("train", *flags, f"--out={tmp_path}", ONE_STEP)
+    assert held[-1] < 1.01 * starting
 
 
 def test_a_used_folder_refuses_other_settings_and_other_data(trained, flags, tmp_path):
@@ -128,6 +131,7 @@ def test_a_used_folder_refuses_other_settings_and_other_data(trained, flags, tmp
     [
         (6, ["--shared_ffn", "--pause_window=2", "--pause_from_token"]),
         (3, ["--pause_start=0.25"]),
+        (6, ["--state_layers=2"]),
         (6, ["--steps=18", "--pause_start=1"]),
         (9, ["--steps=24", "--pause_start=0.25"]),
     ],
@@ -154,28 +158,96 @@ def test_a_branch_whose_past_would_differ_is_refused(trained, flags, tmp_path, s
     assert expected in refusal("train", *flags, change, f"--out={tmp_path}", f"--resume_from={trained}/step_{step:06d}")
 
 
-def test_a_forks_new_setting_and_tensor_start_from_an_older_control(trained, flags, tmp_path, monkeypatch):
-    @dataclass(frozen=True)
-    class Forked(model.Config):
-        scaled: bool = False
+@pytest.mark.parametrize(("start", "straight"), [(0.5, 0.25), (0.75, 0.75), (0, 0), (1, 1)])
+def test_a_finished_run_goes_on_from_its_cooldown_with_its_switch_where_it_was(flags, tmp_path, start, straight):
+    run("train", *flags, f"--pause_start={start}", f"--out={tmp_path / 'short'}", "--keep=1", "--precision=bf16")
+    longer = [*flags, f"--pause_start={start}", "--steps=24", f"--resume_from={tmp_path / 'short'}"]
+    text = said("train", *longer, f"--out={tmp_path / 'long'}", ONE_STEP)
+    assert "short/step_000009" in text and "precision=bf16 and not fp32" in text
+    assert ("pause_start=0.25 and not 0.5" in text) == (start != straight)
+    shutil.rmtree(tmp_path / "short")
+    run("train", *longer, f"--out={tmp_path / 'long'}")
+    run(
+        "train", *flags, f"--pause_start={straight}", "--steps=24", "--precision=bf16", f"--out={tmp_path / 'straight'}"
+    )
+    assert_same_run(tmp_path / "long", tmp_path / "straight")
 
-    init, predict = model.GPT.__init__, model.GPT.predict
 
-    def forked_init(self, config):
-        init(self, config)
-        self.scale = torch.nn.Parameter(torch.ones(32)) if config.free_pause and config.scaled else 1
+def test_a_branch_from_the_cooldown_can_itself_go_on(flags, tmp_path):
+    run("train", *flags, "--pause_start=1", f"--out={tmp_path / 'a'}")
+    run("train", *flags, "--pause_start=0.75", f"--out={tmp_path / 'b'}", f"--resume_from={tmp_path}/a/step_000009")
+    run("train", *flags, "--pause_start=0.75", f"--out={tmp_path / 'c'}", f"--resume_from={tmp_path}/b", "--steps=16")
+    assert saved_steps(tmp_path / "b") == [9, 12] and len(read_log(tmp_path / "c")) == 16
 
-    for module in (checkpoint, runs, train):
-        monkeypatch.setattr(module, "Config", Forked)
-    monkeypatch.setattr(runs, "PAUSE_KEYS", (*model.PAUSE_KEYS, "scaled"))
-    monkeypatch.setattr(model.GPT, "__init__", forked_init)
-    monkeypatch.setattr(model.GPT, "predict", lambda self, *a, **k: predict(self, *a, **k) * self.scale)
-    run("train", *flags, "--scaled", f"--out={tmp_path / 'branch'}", f"--resume_from={trained}/step_000006")
-    run("train", *flags, "--scaled", f"--out={tmp_path / 'straight'}")
-    assert_same_run(tmp_path / "branch", tmp_path / "straight")
-    assert tensors(tmp_path / "branch")["scale"].std() > 0
-    monkeypatch.undo()
-    assert "model key scaled" in refusal("sample", tmp_path / "branch")
+
+def test_a_branch_may_anneal_on_other_data_at_another_rate_and_records_it(trained, flags, tmp_path, bpe):
+    for name, tokenizer in (("other", "bytes"), ("bpe", bpe)):
+        source = write_jsonl(tmp_path / "a.jsonl", prose(90, seed=5))
+        run("prepare", source, "--out", tmp_path / name, "--tokenizer", tokenizer)
+    branch = [*flags, f"--resume_from={trained}/step_000009", "--lr=0.001", f"--out={tmp_path / 'run'}"]
+    assert "cannot branch" in refusal("train", *branch, f"--data={tmp_path / 'bpe'}")
+    for stop in (ONE_STEP, "--max_minutes=None"):
+        run("train", *branch, f"--data={tmp_path / 'other'}", stop)
+    record, parent = read_record(tmp_path / "run"), read_record(trained)
+    assert record["changes"] == [
+        dict(step=9, key="lr", before=0.02),
+        dict(step=9, key="data", before=parent["data_fingerprint"]),
+    ]
+    assert record["inherited_jobs"] == parent["jobs"] and [job["step"] for job in record["jobs"]] == [9, 10]
+    assert [entry["lr"] for entry in read_log(tmp_path / "run")[8:]] == pytest.approx([0.02, 0.0007, 0.0004, 0.0001])
+
+
+@pytest.mark.parametrize("lost", ["run.json", "a line of the log", "the text of run.json", "all checkpoints"])
+def test_no_line_of_a_log_is_lost_whatever_else_is(trained, flags, tmp_path, lost):
+    out = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("step_000012"))
+    lines = (out / "log.jsonl").read_bytes().splitlines()
+    if lost == "run.json":
+        (out / "run.json").unlink()
+    elif lost == "the text of run.json":
+        (out / "run.json").write_text("{")
+    elif lost == "a line of the log":
+        lines[2] = b"\xff\0" + lines[2]
+        (out / "log.jsonl").write_bytes(b"\n".join(lines))
+    else:
+        for path in out.glob("step_*"):
+            shutil.rmtree(path)
+    run("train", *flags, f"--out={out}", ONE_STEP)
+    assert set(lines) <= {line for path in out.glob("log*.jsonl") for line in path.read_bytes().splitlines()}
+    expected = {"a line of the log": [1, 2, *range(4, 11)], "all checkpoints": [*range(1, 13)]}.get(
+        lost, [*range(1, 11)]
+    )
+    assert [entry["step"] for entry in read_log(out)] == expected
+
+
+def test_someone_elses_log_is_left_alone(flags, tmp_path):
+    (tmp_path / "log.jsonl").write_text("mine")
+    assert "another --out" in refusal("train", *flags, f"--out={tmp_path}")
+    assert (tmp_path / "log.jsonl").read_text() == "mine"
+
+
+def test_a_checkpoint_that_was_moved_and_linked_resumes_and_stays(trained, flags, tmp_path):
+    out = tmp_path / "run"
+    run("train", *flags, f"--out={out}", ONE_STEP)
+    (out / "step_000001").symlink_to((out / "step_000001").rename(tmp_path / "archive"))
+    run("train", *flags, f"--out={out}", "--save_every=1", "--keep=1")
+    assert saved_steps(out) == [1, 9, 12] and open_checkpoint(tmp_path / "archive").step == 1
+    assert_same_run(out, trained)
+
+
+def test_the_last_steps_loss_is_kept_for_each_validation_document(trained, data):
+    pieces, tokens = np.load(trained / "val_pieces.npy"), open_dataset(data).val.read(0, 301)
+    assert pieces["nats"].sum() / pieces["tokens"].sum() == pytest.approx(read_log(trained)[-1]["val_loss"])
+    expected = np.bincount((tokens[:-1] == 256).cumsum() - 1)
+    assert np.bincount(pieces["document"], pieces["tokens"]).tolist() == expected.tolist()
+
+
+def test_a_fine_tune_on_short_rows_keeps_the_models_context(trained, data, tmp_path):
+    keys = ["--steps=2", "--batch_tokens=64", "--device=cpu", f"--data={data}", f"--init_from={trained}"]
+    for seq_len, context in ((8, 32), (64, 64)):
+        for stop in (ONE_STEP, "--max_minutes=None"):
+            run("train", *keys, f"--seq_len={seq_len}", f"--out={tmp_path / str(seq_len)}", stop)
+        config = open_checkpoint(tmp_path / str(seq_len)).config
+        assert (config.seq_len, config.windows(1)) == (seq_len, [context])
 
 
 def test_init_from_takes_shape_and_weights_only(trained, data, tmp_path):
@@ -205,7 +277,7 @@ def test_a_branch_into_its_own_folder_is_refused(trained, flags):
 def test_pruning_spares_save_at_even_when_a_later_job_omits_it(flags, tmp_path):
     run("train", *flags, f"--out={tmp_path}", "--save_at=1", ONE_STEP)
     run("train", *flags, f"--out={tmp_path}", "--save_every=2", "--save_at=5")
-    assert saved_steps(tmp_path) == [1, 5, 10, 12]
+    assert saved_steps(tmp_path) == [1, 5, 9, 10, 12]
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(trained, flags, tmp_path, monkeypatch):
@@ -215,14 +287,16 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(trained, flags, tmp_path, m
 
     run("train", *flags, f"--out={tmp_path}", "--keep=1", ONE_STEP)
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "save_file", full)
+        patch.setattr(tensor_files, "save_file", full)
         assert "No space left" in refusal("train", *flags, f"--out={tmp_path}", "--keep=1")
     assert saved_steps(tmp_path) == [1] and not (tmp_path / ".saving").exists()
     run("train", *flags, f"--out={tmp_path}")
     assert_same_run(tmp_path, trained)
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "config.json", "tokenizer_spec.json"])
+@pytest.mark.parametrize(
+    "file", ["model.safetensors", "optimizer.safetensors", "optimizer.json", "config.json", "tokenizer_spec.json"]
+)
 @pytest.mark.parametrize("damage", ["cut", "zeroed", "gone"])
 def test_a_damaged_checkpoint_is_named_with_the_way_back(trained, flags, tmp_path, file, damage):
     out = shutil.copytree(trained, tmp_path / "my run")
@@ -258,3 +332,4 @@ def test_format_1_opens_whole(tmp_path):
     run("train", stored / "settings.py", f"--data={stored / 'data'}", f"--out={stored / 'run'}")
     expected = json.loads((stored / "losses.json").read_text())
     assert [entry["loss"] for entry in read_log(stored / "run")] == pytest.approx(expected, abs=1e-4)
+    assert len(set(np.diff([entry["flops"] for entry in read_log(stored / "run")]))) == 1  # counted as it began

@@ -6,7 +6,8 @@ from torch._subclasses import FakeTensorMode
 from model import GPT, Config
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.decode.decoder import Decoder, Sampling, draw
-from sample import Sample, generate, load, stream
+from nanopause.decode.generation import stream
+from sample import Sample, generate, load
 
 BYTES = get_tokenizer("bytes")
 
@@ -84,7 +85,7 @@ def test_a_decoder_serves_prompts_of_any_length_from_the_same_memory():
     decoder = Decoder(model, BYTES, 2, 400, Sampling(320, temperature=0))
 
     def places():
-        rings = [x for layer in decoder.cache.rings for ring in layer for x in (ring.k, ring.v)]
+        rings = [x for layer in decoder.cache.layers for ring in layer for x in (ring.k, ring.v)]
         return [x.data_ptr() for x in (*rings, decoder.token, decoder.cache.position, decoder.cache.padding)]
 
     before = places()

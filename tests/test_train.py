@@ -8,14 +8,20 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_close_run, finish, refusal, run, said, spawn, tensors, untimed
+import torch.nn.functional as F
+from helpers import ROOT, assert_close_run, finish, random_model, refusal, run, said, spawn, tensors, untimed
 
 import train
-from model import Config
+from model import GPT, Config
 from nanopause.configurator import fill, parse_flags, read_configs
 from nanopause.data.dataset import open_dataset
+from nanopause.data.loader import Rows
+from nanopause.devices import hardware
+from nanopause.devices.batches import micro_batch_sizes, micro_batches, training_batches
 from nanopause.runs.checkpoint import open_checkpoint, saved_steps
-from nanopause.runs.folder import read_log
+from nanopause.runs.flops import flops_per_token
+from nanopause.runs.log import read_log
+from nanopause.runs.rehearsal import least_bytes
 from train import Muon, Settings
 
 
@@ -25,8 +31,6 @@ def test_muon_agrees_with_torchs(dtype):
     start = [torch.randn(shape) for shape in [(48, 16), (48, 16), (16, 48), (24, 24)]]
     mine, theirs = ([p.clone().requires_grad_() for p in start] for _ in range(2))
     optimizers = Muon(mine, 0.02, 0.1, dtype), torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1)
-    for p in mine:
-        optimizers[0].state[p]["momentum"] = torch.zeros_like(p)
     for _ in range(4):
         for p, q in zip(mine, theirs, strict=True):
             p.grad = torch.randn_like(p)
@@ -49,7 +53,7 @@ def test_a_run_records_itself(trained):
     assert [entry["step"] for entry in log] == list(range(1, 13))
     assert [entry["free_pause"] for entry in log] == [False] * 6 + [True] * 6
     assert [entry["step"] for entry in log if "val_bpb" in entry] == [4, 8, 12]
-    costs = [open_checkpoint(trained / name).config.flops_per_token() for name in ("step_000006", "step_000012")]
+    costs = [flops_per_token(open_checkpoint(trained).config, pause) for pause in (False, True)]
     assert log[-1]["flops"] == pytest.approx(6 * 192 * sum(costs)) and log[-1]["tokens"] == 12 * 192
     assert facts["environment"]["versions"]["torch"] in torch.__version__ and "cpu" in facts["environment"]["device"]
     assert saved_steps(trained) == [3, 6, 9, 12]
@@ -73,7 +77,7 @@ def test_gradients_do_not_depend_on_how_the_batch_is_split(trained, flags, tmp_p
 def test_the_last_step_is_evaluated_and_saved_and_the_plan_is_said(flags, data, tmp_path):
     epochs = 13 * 6 / ((len(open_dataset(data).train) - 1) // 32)
     text = said("train", *flags, f"--out={tmp_path}", "--steps=13", "--save_every=5", "--keep=1")
-    assert "val_loss" in read_log(tmp_path)[-1] and saved_steps(tmp_path) == [13]
+    assert "val_loss" in read_log(tmp_path)[-1] and saved_steps(tmp_path) == [10, 13]
     assert (
         epochs > 1.3
         and f"{epochs:.2f} epochs" in text
@@ -109,45 +113,103 @@ def test_checkpoints_are_alike_in_every_precision(trained, flags, tmp_path):
 
 @pytest.mark.parametrize("poison", ["loss", "gradient"])
 def test_a_value_that_is_not_finite_stops_before_the_weights(trained, flags, tmp_path, monkeypatch, poison):
-    gradients, seen = train.Learner.gradients, []
+    forward, seen = GPT.forward, []
 
-    def poisoned(self, batches):
-        loss = gradients(self, batches)
-        seen.append(self.model)
-        if len(read_log(tmp_path)) == 3:
-            (loss if poison == "loss" else self.model.norm.weight.grad).fill_(math.inf)
-        return loss
+    def poisoned(self, *batch):
+        loss = forward(self, *batch)
+        seen.append(self)
+        if len(read_log(tmp_path)) == 3 and poison == "gradient":
+            self.norm.weight.grad.fill_(math.inf)
+        return loss + math.inf if len(read_log(tmp_path)) == 3 and poison == "loss" else loss
 
-    monkeypatch.setattr(train.Learner, "gradients", poisoned)
+    monkeypatch.setattr(GPT, "forward", poisoned)
     assert "lower lr" in refusal("train", *flags, f"--out={tmp_path}", "--save_every=1", "--keep=1")
     assert saved_steps(tmp_path) == [3]
     torch.testing.assert_close(dict(seen[-1].state_dict()), tensors(trained / "step_000003"), rtol=0, atol=0)
 
 
-def test_a_second_phase_that_does_not_fit_fails_before_the_first_step(flags, tmp_path, monkeypatch):
-    gradients = train.Learner.gradients
+def limit_memory(monkeypatch, fits):
+    """The pause runs out of memory once the optimizers have stepped, unless `fits(rows, recomputes)`."""
+    forward = GPT.forward
 
-    def limited(self, batches):
-        if self.model.config.free_pause:
+    def limited(self, tokens, *more):
+        recomputes = "forward" in vars(self.blocks[0])
+        if self.config.free_pause and self.norm.weight.grad is not None and not fits(len(tokens), recomputes):
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return gradients(self, batches)
+        return forward(self, tokens, *more)
 
-    monkeypatch.setattr(train.Learner, "gradients", limited)
-    message = refusal("train", *flags, f"--out={tmp_path}")
-    assert "--micro_batch" in message and "--recompute" in message and not read_log(tmp_path)
+    monkeypatch.setattr(GPT, "forward", limited)
 
 
-def test_a_step_waits_for_the_device_once(flags, monkeypatch):
-    settings, config, data = train.configure(parse_flags(None, Config, Settings, argv=[*flags, "--micro_batch=2"])[1])
-    learner = train.Learner(train.GPT(config), {}, settings, train.Runtime(settings, config))
-    batches, waits = next(train.batches_from(0, settings, 32, data, torch.device("cpu"))), []
+@pytest.mark.parametrize(
+    ("fits", "using"),
+    [(lambda rows, _: rows < 3, "micro_batch=2, and"), (lambda _, recomputes: recomputes, "micro_batch=1 with recomp")],
+)
+def test_a_step_that_does_not_fit_is_made_to_fit_with_the_same_batch(
+    trained, flags, tmp_path, monkeypatch, fits, using
+):
+    limit_memory(monkeypatch, fits)
+    assert said("train", *flags, f"--out={tmp_path}").count(f"does not fit in memory: using {using}") == 1
+    assert_close_run(tmp_path, trained)
+
+
+def test_if_nothing_fits_it_says_how_much_it_needs_before_the_first_step(flags, tmp_path, monkeypatch):
+    limit_memory(monkeypatch, lambda *_: False)
+    assert "GiB" in refusal("train", *flags, f"--out={tmp_path}") and not read_log(tmp_path)
+    big = fill(Config, read_configs(["config/paper_1b.py"], Config, Settings) | {"free_pause": True})
+    assert 13 < least_bytes(big, torch.bfloat16) / 2**30 < 19.4  # the whole peak, with the head and Muon's scratch
+
+
+def test_a_step_waits_for_the_device_once_and_leaves_the_gradients_in_place(flags, monkeypatch):
+    settings, config, data = train.configure(parse_flags(None, Config, Settings, argv=flags)[1])
+    model = GPT(config)
+    optimizers, waits = train.make_optimizers(model, settings), []
+    first, second = training_batches(data, model, range(2), 192, 2, 0)
+    train.take_step(model, optimizers, first, 1.0)
+    places = [p.grad.data_ptr() for p in model.parameters()]
     for name in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(
             torch.Tensor, name, lambda x, name=name, original=original: waits.append(name) or original(x)
         )
-    learner.step(batches, 1.0, lambda: False)
-    assert waits == ["tolist"]
+    train.take_step(model, optimizers, second, 1.0)
+    assert waits == ["tolist"] and places == [p.grad.data_ptr() for p in model.parameters()]
+
+
+def test_targets_that_are_not_scored_weigh_nothing_however_the_batch_is_split():
+    model, rng = random_model(), np.random.default_rng(0)
+    inputs, targets = rng.integers(257, size=(2, 6, 32))
+    targets[:2], targets[3, 5:] = -1, -1
+    expected = F.cross_entropy(model(torch.from_numpy(inputs)).mT, torch.from_numpy(targets), ignore_index=-1)
+    for size in (1, 2, 6):
+        batches = micro_batches(Rows(inputs, targets, inputs < 0), size, torch.device("cpu"))
+        assert train.take_step(model, [], batches, 1.0)[0] == pytest.approx(expected.item())
+    nothing = micro_batches(Rows(inputs, targets * 0 - 1, inputs < 0), 3, torch.device("cpu"))
+    assert train.take_step(model, [], nothing, 1.0) == (0, 0, False)
+
+
+@pytest.mark.parametrize(("bf16", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_a_long_run_on_a_cpu_is_compiled_and_keeps_its_choice(flags, tmp_path, monkeypatch, bf16, precision):
+    def chosen(*more):
+        settings = train.configure(parse_flags(None, Config, Settings, argv=[*flags, *more])[1])[0]
+        return settings.precision, settings.compile
+
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: bf16)
+    assert chosen() == chosen("--steps=1e8", "--compile=False") == ("fp32", False)
+    assert chosen("--steps=1e8") == (precision, True)
+    run("train", *flags, f"--out={tmp_path / 'short'}")
+    monkeypatch.setattr(hardware, "REPAYS_COMPILING", 0)
+    assert chosen(f"--out={tmp_path / 'short'}") == ("fp32", False)
+    assert chosen(f"--out={tmp_path / 'long'}", f"--resume_from={tmp_path / 'short'}", "--steps=24") == ("fp32", False)
+
+
+def test_without_a_compiler_it_says_so_and_runs_eagerly(trained, flags, tmp_path):
+    env = os.environ | dict(CXX=str(tmp_path / "none"), TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    _, err = finish(spawn("train.py", *flags, "--compile", f"--out={tmp_path / 'run'}", env=env))
+    assert (
+        err.count("needs a C++ compiler") == 1 and open_checkpoint(tmp_path / "run").facts["train"]["compile"] is False
+    )
+    assert untimed(tmp_path / "run") == untimed(trained)
 
 
 def test_the_demo_beats_a_bigram_model(tmp_path, monkeypatch):
@@ -222,6 +284,28 @@ def test_a_value_may_look_like_a_key():
     assert parse_flags(None, Settings, argv=["--data", "./data", "--out", "out"])[1] == dict(data="./data", out="out")
 
 
+@pytest.mark.parametrize("text", ["-", "--", "-x y", "--no such flag", "a=b", "out=x", "-1e-3", "", "-h", "--help"])
+def test_any_text_can_be_a_value(text):
+    assert parse_flags(None, Settings, argv=["--wandb", text, "--recompute", "a.py"]) == (
+        ["a.py"],
+        dict(wandb=text, recompute=True),
+    )
+
+
+def test_a_tilde_is_the_home_folder_in_paths_only(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mine.py").write_text("data = '~/set'")
+    assert read_configs(["~/mine.py"], Settings) == dict(data=str(tmp_path / "set"))
+    values = parse_flags(None, Settings, argv=["--out=~/x", "--init-from=~", "--wandb=~"])[1]
+    assert values == dict(out=str(tmp_path / "x"), init_from=str(tmp_path), wandb="~")
+
+
+@pytest.mark.parametrize("count", [3, 30_000])
+def test_a_data_file_is_no_config(tmp_path, count):
+    (tmp_path / "a.jsonl").write_text('{"text": "some"}\n' * count)
+    assert "not a config file" in refusal("train", tmp_path / "a.jsonl")
+
+
 def test_later_config_files_win_and_a_misspelt_key_is_named(tmp_path):
     path = tmp_path / "my config.py"
     path.write_bytes(b"\xef\xbb\xbfimport math\r\n_half = 0.5\r\npause_start = _half\r\nsteps = math.floor(9.5)\r\n")
@@ -233,7 +317,8 @@ def test_later_config_files_win_and_a_misspelt_key_is_named(tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.py")), ids=lambda path: path.name)
 def test_every_shipped_config_is_valid(path):
     values = read_configs([str(path)], Config, Settings)
-    assert train.micro_batch_size(fill(Settings, values), fill(Config, values).seq_len) > 0
+    settings = fill(Settings, values)
+    assert micro_batch_sizes(settings.batch_tokens, fill(Config, values).seq_len, settings.micro_batch)
 
 
 def test_wandb_continues_the_same_run(flags, tmp_path):

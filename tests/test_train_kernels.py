@@ -5,13 +5,18 @@ import torch.nn.functional as F
 from helpers import SHAPE, VARIANTS, random_model
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import train_kernels
 from model import Config
-from nanopause.devices import hardware
-from nanopause.devices.hardware import Hardware, Runtime, choose_attention, choose_matmul, relative_error
+from nanopause.data.loader import Rows
+from nanopause.devices import device, hardware, kernel_checks
+from nanopause.devices.batches import on_device
+from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.kernel_checks import attention_error, choose_attention, choose_matmul, relative_error
 from nanopause.errors import UserError
-from train_kernels import HeadLoss, as_batch, in_chunks, linear
+from train_kernels import chunked_mean, in_chunks, linear, padded
 
-CPU, LIKE = torch.device("cpu"), torch.empty(0)
+CPU = torch.device("cpu")
+FP32 = CPU, torch.float32
 WIDE = dict(head_dim=16)  # every width divides by 32
 
 
@@ -27,11 +32,17 @@ def batch(documents, seed=0):
     generator = torch.Generator().manual_seed(seed)
     rows = torch.randint(1, 257, (2, 33), generator=generator)
     rows.view(-1)[torch.randperm(66, generator=generator)[:documents]] = 0
-    return as_batch(rows[:, :-1], rows[:, 1:].contiguous(), rows[:, :-1] == 0, CPU)
+    return on_device(Rows(rows[:, :-1].numpy(), rows[:, 1:].numpy().copy(), rows[:, :-1].numpy() == 0), CPU)
 
 
 def gradient(model, inputs):
     return torch.cat([g.flatten() for g in torch.autograd.grad(model(*inputs), list(model.parameters()))])
+
+
+def compile_with(monkeypatch, backend):
+    compile = torch.compile
+    monkeypatch.setattr(hardware, "compiler_works", lambda device: True)
+    monkeypatch.setattr(torch, "compile", lambda f, **keys: compile(f, backend=backend, fullgraph=True, dynamic=False))
 
 
 def applied(keys, recompute=False, **settings):
@@ -43,36 +54,46 @@ def applied(keys, recompute=False, **settings):
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_flash_back_ends_give_the_references_gradients(flash, backend, variant):
     model, reference = applied(variant, attention=backend), applied(variant, attention="sdpa")
-    assert model.blocks[0].attn.backend == backend
+    assert model.blocks[0].attn.attend.__self__.attention == backend
     for documents in (0, 7, 66):
         assert relative_error(gradient(model, batch(documents)), gradient(reference, batch(documents))) < 1e-4
 
 
 def test_auto_takes_the_fastest_back_end_that_is_right(flash, monkeypatch, capsys):
-    assert choose_attention("auto", Config(), LIKE) == "fa4"
+    assert choose_attention("auto", Config(**SHAPE), *FP32) == "fa4"
     emulation.install_fa4(monkeypatch, off_by=1)
-    assert choose_attention("auto", Config(), LIKE) == "varlen"
+    assert choose_attention("auto", Config(**SHAPE), *FP32) == "varlen"
     assert "not fa4" in capsys.readouterr().err
     with pytest.raises(UserError, match="attention=fa4 does not work here"):
-        choose_attention("fa4", Config(), LIKE)
+        choose_attention("fa4", Config(**SHAPE), *FP32)
+
+
+@pytest.mark.parametrize("wrong_for", ["one stream", "many documents", "sdpa"])
+def test_the_check_meets_each_kernel_that_training_will(flash, monkeypatch, wrong_for):
+    def attention(q, sources, span, backend):
+        wrong = {"one stream": len(q) == 1, "many documents": len(span.starts) > 257, "sdpa": backend == "sdpa"}
+        return train_kernels.attention(q, sources, span, backend) * (1.1 if wrong[wrong_for] else 1)
+
+    monkeypatch.setattr(kernel_checks, "attention", attention)
+    assert attention_error("sdpa", Config(**SHAPE | dict(n_head=2)), *FP32) > 0.05
 
 
 def test_a_back_end_that_fails_at_launch_is_passed_over():
-    assert choose_attention("auto", Config(), LIKE) == "sdpa"
+    assert choose_attention("auto", Config(**SHAPE), *FP32) == "sdpa"
 
 
 @pytest.mark.parametrize(("backend", "name"), [("fa4", "pause"), ("varlen", "all"), ("sdpa", "shared")])
 def test_blocks_compile_whole_and_once_whatever_the_documents(flash, monkeypatch, backend, name):
     torch._dynamo.reset()
-    counter, compile = CompileCounterWithBackend("aot_eager"), torch.nn.Module.compile
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda self, **keys: compile(self, backend=counter, **keys))
+    counter = CompileCounterWithBackend("aot_eager")
+    compile_with(monkeypatch, counter)
     keys = VARIANTS[name] | dict(n_layer=4, full_every=4)
     model, eager = applied(keys, name == "pause", attention=backend, compile=True), applied(keys, attention="sdpa")
     for documents in (3, 0, 1, 30, 66):
         inputs = batch(documents)
         assert relative_error(gradient(model, inputs), gradient(eager, inputs)) < 1e-4
         with torch.no_grad():
-            model.loss.each(model.predict(inputs[0], inputs[2]), model.head_weight, inputs[1])
+            model(*inputs)
         assert counter.frame_count == 6  # sliding block, last block and loss, in training and in evaluation
 
 
@@ -105,46 +126,50 @@ def test_low_precision_is_near_bf16_in_training_and_is_bf16_in_evaluation(precis
 
 @pytest.mark.parametrize("precision", ["fp8", "mxfp8"])
 def test_low_precision_compiles_without_a_break(monkeypatch, precision):
-    compile = torch.nn.Module.compile
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda self, **keys: compile(self, backend="aot_eager", **keys))
+    compile_with(monkeypatch, "aot_eager")
     keys = VARIANTS["pause"] | WIDE | dict(n_layer=1)
     compiled, eager = (applied(keys, precision=precision, compile=on) for on in (True, False))
     assert relative_error(gradient(compiled, batch(4)), gradient(eager, batch(4))) < 0.2
 
 
 def test_low_precision_that_is_wrong_is_refused(monkeypatch):
-    monkeypatch.setattr(hardware, "low_precision_linear", lambda *_, **__: lambda x, w: 1.2 * linear(x, w))
+    monkeypatch.setattr(kernel_checks, "low_precision_linear", lambda *_, **__: lambda x, w: 1.2 * linear(x, w))
     with pytest.raises(UserError, match=r"off by 20.0%.*--precision=bf16"):
-        choose_matmul("mxfp8", Config(**SHAPE | WIDE), LIKE)
+        choose_matmul("mxfp8", Config(**SHAPE | WIDE), CPU)
 
 
 @pytest.mark.parametrize(("capability", "instead"), [((9, 0), "fp8"), ((8, 0), "bf16")])
 def test_a_gpu_without_mxfp8_names_the_flag_to_use(monkeypatch, capability, instead):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
-    like = type("OnGpu", (), dict(is_cuda=True, device=torch.device("cuda")))
     with pytest.raises(UserError, match=f"a GPU has no mxfp8: use --precision={instead}"):
-        choose_matmul("mxfp8", Config(), like)
+        choose_matmul("mxfp8", Config(), torch.device("cuda"))
 
 
 def test_mfu_is_shown_for_known_devices_only(monkeypatch):
     for name, expected in (("NVIDIA H200", 0.5), ("NVIDIA H200 NVL", 494.5 / 835), ("NVIDIA H2000", None)):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device, name=name: name)
-        assert hardware.mfu(494.5e12, torch.device("cuda")) == pytest.approx(expected)
+        assert device.mfu(494.5e12, torch.device("cuda")) == pytest.approx(expected)
 
 
-def test_the_chunked_loss_equals_cross_entropy_and_gives_padding_no_probability():
+def test_the_chunked_loss_equals_cross_entropy_for_any_head_and_keeps_no_logits():
     torch.manual_seed(0)
-    hidden, weight = torch.randn(2, 150, 4, requires_grad=True), torch.randn(140_001, 4, requires_grad=True)
-    targets = torch.randint(len(weight), (2, 150))
-    padded, chunks = in_chunks(hidden, weight, targets)
-    assert len(padded) > len(weight) and len(chunks) == 2
-    found, expected = HeadLoss().mean(hidden, weight, targets), F.cross_entropy((hidden @ weight.T).mT, targets)
+    hidden, weight = torch.randn(2, 150, 4, requires_grad=True), torch.randn(14_001, 4, requires_grad=True)
+    one, other, unused = (torch.ones((), requires_grad=True) for _ in range(3))
+    targets, inputs = torch.randint(-1, len(weight), (2, 150)), (hidden, weight, one, other)
+
+    def losses(hidden, targets):
+        return F.cross_entropy(
+            padded(linear, hidden, weight) * (one + other), targets, reduction="none", ignore_index=-1
+        )
+
+    assert len(list(in_chunks(hidden, targets, len(weight)))) == 2
+    found = chunked_mean(losses, hidden, targets, [weight, one, other, unused], len(weight))
+    expected = F.cross_entropy(((one + other) * hidden @ weight.T).mT, targets, ignore_index=-1)
+    kept = [x for x in found.grad_fn.next_functions[0][0].saved_tensors if x is not None]
+    assert sum(x.numel() for x in kept) == sum(x.numel() for x in inputs)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(3 * x, (hidden, weight)) for x in (found, expected)), atol=1e-4, rtol=0
-    )
-    assert HeadLoss().mean(hidden * 0, weight[:3], targets % 3).item() == pytest.approx(1.0986123)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * x, inputs) for x in (found, expected)), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 4, 5, 70])

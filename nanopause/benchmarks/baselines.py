@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from nanopause.errors import require
-from nanopause.model import BOTH, GPT, Attention, Block, Config, rotate
-from nanopause.train_kernels import Span
+from nanopause.model import GPT, Attention, Config
+from nanopause.train_kernels import Keys, Span
 
 
 def qwen3(config: Config, device: torch.device, sliding: bool, positions: int) -> Any:
@@ -39,60 +38,56 @@ def qwen3(config: Config, device: torch.device, sliding: bool, positions: int) -
         return transformers.AutoModelForCausalLM.from_config(theirs, attn_implementation="sdpa")
 
 
-def qwen3_loss(model: Any, dtype: torch.dtype, compiled: bool) -> Callable[..., Tensor]:
-    """fp32 master weights under autocast, with each layer and the loss compiled if ours are."""
+class Qwen3Loss(torch.nn.Module):
+    """fp32 master weights under autocast, with each layer and the loss compiled. It is called as our model is."""
 
-    def head(hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(model.lm_head(hidden).float().flatten(0, 1), targets.flatten())
+    def __init__(self, model: Any, dtype: torch.dtype, compiled: bool) -> None:
+        super().__init__()
+        self.model, self.dtype = model, dtype
+        self.loss = torch.compile(self.head, dynamic=False) if compiled else self.head
+        for layer in model.model.layers if compiled else ():
+            layer.compile(dynamic=False)
 
-    for layer in model.model.layers if compiled else ():
-        layer.compile(dynamic=False)
-    head_loss = torch.compile(head, dynamic=False) if compiled else head
+    def head(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.model.lm_head(hidden).float().flatten(0, 1), targets.flatten())
 
-    def loss(tokens: Tensor, targets: Tensor, span: Span) -> Tensor:
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            return head_loss(model.model(tokens, use_cache=False).last_hidden_state, targets)
-
-    return loss
-
-
-def two_pass_block(self: Block, x: Any, rope: Tensor, span: Span, rings: None) -> list[Tensor]:
-    """The state's pass, then the prediction's as cross-attention to it. The streams stay apart between blocks."""
-    streams = [stream[None] for stream in x]
-    q, k, v = self.attn.project(streams[0], self.attn_norm, BOTH, BOTH)
-    outputs = []
-    for stream, queries in list(zip(streams, [q, self.attn.q(self.attn_norm(streams[1]))], strict=True))[self.outputs]:
-        stream = self.attn.o.add_to(stream, self.attn(queries, k, v, rope, span, None))
-        outputs.append(self.ffn.down.add_to(stream, self.ffn.hidden(stream, self.ffn_norm))[0])
-    return outputs
+    def forward(self, tokens: Tensor, targets: Tensor, span: Span) -> Tensor:
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            return self.loss(self.model.model(tokens, use_cache=False).last_hidden_state, targets)
 
 
-def in_two_passes(model: GPT) -> GPT:
-    for block in model.blocks:
-        block.forward = MethodType(two_pass_block, block)  # type: ignore[method-assign]
+def swap_attention(model: GPT, leaf: Callable[..., Tensor]) -> GPT:
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.attend = partial(leaf, module.attend)
     return model
 
 
-def interleaved_attention(mask: Any, self: Attention, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, *_: Any) -> Tensor:
-    q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in (q, k, v))
-    q, k = rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope)
-    q, k, v = (x.permute(1, 3, 2, 0, 4).flatten(2, 3) for x in (q, k, v))  # (B, heads, 2 T, head_dim)
-    y: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
-    return y.unflatten(2, (-1, 2)).permute(3, 0, 2, 1, 4).flatten(3)
+def in_two_passes(model: GPT) -> GPT:
+    """The paper's form: the state's attention, then the prediction's as cross-attention to it."""
+
+    def two_passes(attend: Callable[..., Tensor], q: Tensor, keys: list[Keys], span: Span) -> Tensor:
+        return torch.cat([attend(stream, keys, span) for stream in q.split(1)])
+
+    return swap_attention(model, two_passes)
 
 
 def interleaved(model: GPT, device: torch.device) -> GPT:
     """State and prediction alternate in one sequence of twice the length, in which only a state is a key."""
+    config = model.config
 
     def mask_for(window: int) -> Any:
         def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key % 2 == 0) & (key <= query) & (query // 2 - key // 2 < window)
 
-        return create_block_mask(visible, None, None, 2 * model.config.seq_len, 2 * model.config.seq_len, device=device)
+        return create_block_mask(visible, None, None, 2 * config.seq_len, 2 * config.seq_len, device=device)
 
-    blocks: Any = model.blocks
-    masks = {window: mask_for(window) for window in {block.attn.windows[0] for block in blocks}}
-    for block in blocks:
-        block.readers = block.writers = BOTH
-        block.attn.forward = partial(interleaved_attention, masks[block.attn.windows[0]], block.attn)
-    return model
+    masks = {window: mask_for(window) for window in {config.windows(layer)[0] for layer in range(config.n_layer)}}
+
+    def one_sequence(attend: Callable[..., Tensor], q: Tensor, keys: list[Keys], span: Span) -> Tensor:
+        streams = (x.expand(2, -1, -1, -1, -1) for x in (q, keys[0].k, keys[0].v))
+        long_q, long_k, long_v = (x.permute(1, 3, 2, 0, 4).flatten(2, 3) for x in streams)  # (B, heads, 2 T, head_dim)
+        y: Any = flex_attention(long_q, long_k, long_v, block_mask=masks[keys[0].window], enable_gqa=True)
+        return y.unflatten(2, (-1, 2)).permute(3, 0, 2, 1, 4)[-len(q) :]
+
+    return swap_attention(model, one_sequence)

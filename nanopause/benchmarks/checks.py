@@ -9,17 +9,18 @@ from importlib.util import find_spec
 import torch
 
 from nanopause.benchmarks.measure import Row
-from nanopause.benchmarks.training import random_batches, variant
+from nanopause.benchmarks.training import random_batches, variants
 from nanopause.decode.decoder import draw
-from nanopause.devices.hardware import (
+from nanopause.decode.generation import for_inference
+from nanopause.decode.twins import why_no_twin
+from nanopause.devices.device import open_device
+from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.kernel_checks import (
     ATTENTION_TOLERANCE,
     LOW_PRECISIONS,
     MATMUL_TOLERANCE,
-    Hardware,
-    Runtime,
     attention_error,
     matmul_error,
-    open_device,
     relative_error,
 )
 from nanopause.errors import UserError, first_line
@@ -29,11 +30,11 @@ from nanopause.train_kernels import FLASH, low_precision_linear
 
 def check(name: str, measure: Callable[[], float], tolerance: float, offered: bool = True) -> Row:
     if not offered:
-        return dict(kernel=name, result="not offered by this device")
+        return dict(kernel=name, result="skipped: not offered by this device")
     try:
         error = measure()
     except UserError as missing:
-        return dict(kernel=name, result=str(missing))
+        return dict(kernel=name, result=f"skipped: {missing}")
     except Exception as problem:
         return dict(kernel=name, result=f"FAILED: {first_line(problem)[:200]}")
     return dict(
@@ -48,7 +49,7 @@ def step_error(config: Config, hardware: Hardware) -> float:
         torch.manual_seed(0)
         runtime = Runtime(settings, config)
         model = runtime.apply(GPT(config))
-        model(*random_batches(config, 1, 1, runtime.device)[0]).backward()
+        model(*random_batches(config, 1, 1, runtime.device)[0][:3]).backward()
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
     return relative_error(*gradients)
 
@@ -57,37 +58,49 @@ def bench_check(config: Config, hardware: Hardware) -> Iterator[Row]:
     device = open_device(hardware.device)
     on_gpu = device.type == "cuda"
     capability = torch.cuda.get_device_capability(device) if on_gpu else (0, 0)
-    like = torch.empty(0, dtype=torch.bfloat16, device=device)
     length = min(config.seq_len, 1024)
-    short = replace(config, n_layer=3, full_every=2, seq_len=length, window=min(config.window, max(1, length // 2)))
+    short = replace(
+        config,
+        n_layer=3,
+        full_every=2,
+        state_layers=min(1, config.state_layers),
+        seq_len=length,
+        window=min(config.window, max(1, length // 2)),
+    )
 
     for backend in [*FLASH, "sdpa"]:
         offered = capability >= {"fa4": (9, 0), "varlen": (8, 0), "sdpa": (0, 0)}[backend]
-        measure = partial(attention_error, backend, replace(config, pause_window=1), like)
+        measure = partial(
+            attention_error, backend, replace(config, pause_window=1, state_layers=0), device, torch.bfloat16
+        )
         yield check(f"attention {backend}", measure, ATTENTION_TOLERANCE, offered)
     yield check(
-        "a step in bf16", partial(step_error, variant(short, "pause"), replace(hardware, precision="bf16")), 0.05
+        "a step in bf16", partial(step_error, variants(short)["pause"], replace(hardware, precision="bf16")), 0.05
     )
     for precision, needed in LOW_PRECISIONS.items():
         offered, note = device.type == "cpu" or capability >= needed, "" if on_gpu else " (emulated)"
-        measure = partial(lambda precision: matmul_error(low_precision_linear(precision, not on_gpu), like), precision)
+        measure = partial(
+            lambda precision: matmul_error(low_precision_linear(precision, not on_gpu), device), precision
+        )
         yield check(f"matmul {precision}{note}", measure, MATMUL_TOLERANCE, offered)
-        measure = partial(step_error, variant(short, "pause"), replace(hardware, precision=precision))  # type: ignore[arg-type]
+        measure = partial(step_error, variants(short)["pause"], replace(hardware, precision=precision))  # type: ignore[arg-type]
         yield check(f"a step in {precision}{note}", measure, 0.5, offered)  # rounding alone gives 0.2 to 0.4
 
     if not (find_spec("triton") and (on_gpu or os.environ.get("TRITON_INTERPRET") == "1")):
-        yield dict(kernel="decode kernels", result="not offered by this device")
+        yield dict(kernel="decode kernels", result="skipped: not offered by this device")
         return
     from nanopause.decode import fused
 
     for dtype in fused.TOLERANCE if on_gpu else [torch.float32]:
-        for name in fused.TWINS:
-            model = (
-                GPT(variant(short, "shared FFN" if name.startswith("Mix") else "pause")).for_inference(dtype).to(device)
-            )
+        for name, shape in variants(short).items():
+            model = for_inference(GPT(shape), dtype).to(device)
             for gate in (p for key, p in model.named_parameters() if ".mix." in key):
                 torch.nn.init.normal_(gate, std=0.05)
             for batch in (1, 32) if on_gpu else (1,):
-                measure = partial(fused.kernel_error, model, [name], batch, 2 * length, dtype)
-                yield check(f"decode {name}, {str(dtype)[6:]}, batch {batch}", measure, fused.TOLERANCE[dtype])
+                label = f"fused block: {name}, {str(dtype)[6:]}, batch {batch}"
+                if reason := why_no_twin(model):
+                    yield dict(kernel=label, result=f"skipped: {reason}")
+                else:
+                    measure = partial(fused.kernel_error, model, batch, 2 * length, dtype)
+                    yield check(label, measure, fused.TOLERANCE[dtype])
     yield check("decode top-p", partial(fused.draw_error, draw, config.vocab_size, device), 0)

@@ -10,9 +10,10 @@ import torch
 
 from nanopause.benchmarks.baselines import qwen3
 from nanopause.benchmarks.measure import Options, Row, once, profile, start_afresh, timed
-from nanopause.benchmarks.training import VARIANTS, variant
+from nanopause.benchmarks.training import variants
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.decode.decoder import Decoder, Sampling
+from nanopause.decode.generation import for_inference
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.errors import say
 from nanopause.model import GPT, Config
@@ -49,7 +50,7 @@ def bench_decode(config: Config, hardware: Hardware, options: Options) -> Iterat
     device, bandwidth, count = runtime.device, copy_bandwidth(runtime.device), options.new_tokens
     say(f"copy bandwidth {bandwidth / 1e9:,.1f} GB/s. The floor is weights plus cache over that.")
     with device:
-        standard, pause, shared = (GPT(variant(config, name)).for_inference(runtime.dtype) for name in VARIANTS)
+        standard, pause, shared = (for_inference(GPT(c), runtime.dtype) for c in list(variants(config).values())[:3])
     forms = {"standard": standard, "pause": pause, "shared FFN": shared, "pause, top-p": pause}
     longest = max(options.contexts) + count + 1
     baseline = qwen3(config, device, False, longest).to(runtime.dtype).eval() if options.baselines else None

@@ -1,6 +1,5 @@
 """Timing and profiling."""
 
-import gc
 import re
 import statistics
 import time
@@ -11,7 +10,9 @@ from typing import Any
 
 import torch
 
-from nanopause.devices.hardware import synchronize
+from nanopause.configurator import PathName
+from nanopause.devices.device import free_memory, synchronize
+from nanopause.devices.ranks import gather
 from nanopause.errors import UserError, say
 
 Row = dict[str, Any]
@@ -26,11 +27,12 @@ class Options:
     micro_batches: list[int] = field(
         default_factory=list
     )  # train: the default is micro_batch, its half and its quarter
+    forms: list[str] = field(default_factory=list)  # train and decode: time only these rows; repeat it for each
     batches: list[int] = field(default_factory=lambda: [1, 8, 32])  # decode
     contexts: list[int] = field(default_factory=lambda: [128, 1024, 8192])  # decode
     new_tokens: int = 64  # decode
-    rounds: int = 3  # decode: the median of this many is shown
-    tokenizer: str = "bytes"  # prepare and core
+    rounds: int = 3  # train and decode: the median of this many is shown
+    tokenizer: PathName = "bytes"  # prepare and core
     core: Path | None = None  # core: the bundle's folder
     max_items: int = 50  # core: of each task
     json: bool = False
@@ -49,18 +51,16 @@ def once(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def timed(work: Callable[[], Any], device: torch.device, seconds: float) -> float:
-    """The median of at least two calls, after one to warm up."""
-    work()
-    times: list[float] = []
-    while len(times) < 2 or sum(times) < seconds:
+    """The median of as many calls as fill `seconds`, and of one at least. Warm it up first."""
+    times = [once(work, device)]
+    while min(gather(sum(times))) < seconds:  # all ranks make the same number of calls
         times.append(once(work, device))
     return statistics.median(times)
 
 
 def start_afresh(device: torch.device) -> None:
-    gc.collect()
+    free_memory()
     if device.type == "cuda":
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
 

@@ -17,6 +17,7 @@ from nanopause.data.encode import cores
 from nanopause.data.readers import Reading
 from nanopause.data.sources import find_sources
 from nanopause.data.tokenizer import Tokenizer, get_tokenizer
+from nanopause.decode.generation import for_inference
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.errors import UserError, require
 from nanopause.evaluation.core import Task, read_tasks, score_task
@@ -65,7 +66,7 @@ def bench_core(config: Config, hardware: Hardware, options: Options) -> Iterator
     tasks, tokenizer = read_tasks(options.core), get_tokenizer(options.tokenizer)
     config = replace(config, vocab_size=tokenizer.vocab_size)
     runtime = Runtime(hardware, config, training=False)
-    model = GPT(config).for_inference(runtime.dtype).to(runtime.device)
+    model = for_inference(GPT(config), runtime.dtype).to(runtime.device)
     baseline = qwen3(config, runtime.device, False, config.seq_len).to(runtime.dtype).eval()
 
     def seconds(task: Task, limit: int) -> tuple[float, float]:

@@ -1,132 +1,169 @@
-"""Training speed: the step that train.py runs, beside the baselines. Each row of tokens is one document."""
+"""Training speed: the step that train.py runs, optimizers included, beside the baselines. A row is one document."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from nanopause.benchmarks import baselines
 from nanopause.benchmarks.measure import Options, Row, once, peak_gib, profile, start_afresh, timed
-from nanopause.devices.hardware import Runtime, mfu, open_device
+from nanopause.data.loader import Rows
+from nanopause.devices.batches import Batch, micro_batch_sizes, micro_batches
+from nanopause.devices.device import has_bf16, mfu, open_device
+from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.ranks import on_every_rank, world_size
 from nanopause.errors import UserError, first_line, say
 from nanopause.model import GPT, Config
-from nanopause.train import Learner, Settings
-from nanopause.train_kernels import Batch, as_batch
+from nanopause.runs.flops import flops_per_token
 
-VARIANTS = {"control": {}, "pause": {"free_pause": True}, "shared FFN": {"free_pause": True, "shared_ffn": True}}
 # In time on B200s: the full pause, and the switch at 42.5% and 75%.
 PAPER_COSTS = {"pause": "1.57, 1.33, 1.14", "shared FFN": "1.35, 1.20, 1.09", "pause, window": "1.22 x the pause"}
 
 
-def variant(config: Config, name: str) -> Config:
-    keys: dict[str, Any] = {"free_pause": False, "shared_ffn": False, "pause_window": 0} | VARIANTS[name]
-    return replace(config, **keys)
+class Trainer(NamedTuple):
+    """What the benchmarks need of train.py."""
+
+    make_optimizers: Callable[[GPT], list[Optimizer]]
+    take_step: Callable[..., Any]
+    batch_tokens: int
+    micro_batch: int
+    recompute: bool
+
+
+def variants(config: Config) -> dict[str, Config]:
+    """The forms that are timed. The split and the window are among them where the config sets them."""
+    control = replace(config, free_pause=False, shared_ffn=False, pause_window=0, state_layers=0)
+    pause = replace(control, free_pause=True)
+    forms = {"control": control, "pause": pause, "shared FFN": replace(pause, shared_ffn=True)}
+    if config.pause_window:
+        forms["pause, window"] = replace(pause, pause_window=config.pause_window)
+    if config.state_layers:
+        forms["split"] = replace(pause, state_layers=config.state_layers)
+    return forms
 
 
 def random_batches(config: Config, size: int, count: int, device: torch.device) -> list[Batch]:
-    rows = torch.randint(1, config.vocab_size, (count, 2, size, config.seq_len))
-    return [as_batch(inputs, targets, inputs == 0, device) for inputs, targets in rows]
+    inputs, targets = np.random.default_rng(0).integers(config.vocab_size, size=(2, size * count, config.seq_len))
+    return micro_batches(Rows(inputs, targets, np.zeros(inputs.shape, bool)), size, device)
 
 
-def best_micro_batch(
-    model: torch.nn.Module, loss: Callable[..., Any], config: Config, settings: Settings, options: Options
-) -> Row:
-    """Forward and backward, at the micro-batch that suits this model best."""
-    device, rows = open_device(settings.device), settings.batch_tokens // config.seq_len
-    found: list[Row] = []
+class Form(NamedTuple):
+    config: Config
+    model: torch.nn.Module
+    optimizers: list[Optimizer]
 
-    def work(batches: list[Batch]) -> None:
-        for batch in batches:
-            loss(*batch).backward()
-        model.zero_grad()
 
-    largest = min(rows, settings.micro_batch)
-    for size in options.micro_batches or sorted({max(1, largest // n) for n in (1, 2, 4)}):
-        batches = random_batches(config, size, max(1, min(4, rows // size)), device)
+def build(name: str, config: Config, trainer: Trainer, runtime: Runtime) -> Form:
+    forms = variants(config)
+    if name.startswith("transformers"):
+        config = replace(forms["control"], full_every=config.full_every if "sliding" in name else 1)
+        theirs = baselines.qwen3(config, runtime.device, "sliding" in name, config.seq_len)
+        adam = torch.optim.AdamW(theirs.parameters(), fused=True)
+        return Form(config, on_every_rank(baselines.Qwen3Loss(theirs, runtime.dtype, runtime.compile)), [adam])
+    if name == "pause, interleaved" and runtime.device.type != "cuda":
+        raise UserError("FlexAttention has a backward pass on CUDA only")
+    config = forms.get(name, forms["pause"])
+    with runtime.device:
+        model = runtime.apply(GPT(config), trainer.recompute)
+    if name == "pause, interleaved":
+        baselines.interleaved(model, runtime.device)
+    if name == "pause, two passes":
+        baselines.in_two_passes(model)
+    return Form(config, on_every_rank(model), trainer.make_optimizers(model))
+
+
+def best_step(form: Form, trainer: Trainer, options: Options, device: torch.device) -> tuple[Callable[[], Any], Row]:
+    """A step at the micro-batch that suits this form best, and what was seen in choosing it."""
+    possible = micro_batch_sizes(trainer.batch_tokens, form.config.seq_len, trainer.micro_batch)
+    rows = trainer.batch_tokens // form.config.seq_len // world_size()
+    found = []
+    for size in options.micro_batches or [size for size in possible if 4 * size >= possible[0]][:3]:
+        batches = random_batches(form.config, size, max(1, rows // size), device)
+        step = partial(trainer.take_step, form.model, form.optimizers, batches, 0.01)
         start_afresh(device)
         try:
-            first = once(partial(work, batches), device)
-            rate = len(batches) * size * config.seq_len / timed(partial(work, batches), device, options.seconds)
-            found.append(dict(micro_batch=size, tokens_per_s=rate, peak_gib=peak_gib(device), first_call_s=first))
+            first_call = once(step, device)
+            tokens = len(batches) * size * form.config.seq_len * world_size()
+            rate = tokens / timed(step, device, options.seconds / options.rounds)
         except torch.OutOfMemoryError:
-            model.zero_grad()
+            form.model.zero_grad()
+            continue
+        row = dict(micro_batch=size, tokens=tokens, peak_gib=peak_gib(device), first_call_s=first_call)
+        found.append((rate, step, row))
     if not found:
         raise UserError("out of memory at every micro-batch")
-    best = max(found, key=lambda row: row["tokens_per_s"])
-    return best | dict(mfu=mfu(best["tokens_per_s"] * config.flops_per_token(), device))
+    return max(found, key=lambda choice: choice[0])[1:]
 
 
-def ours(name: str, config: Config, settings: Settings, options: Options, runtime: Runtime) -> Row:
-    with runtime.device:
-        model = GPT(config)
-    learner = Learner(model, {}, settings, runtime)
-    row = best_micro_batch(model, model, config, settings, options)
-    size = row["micro_batch"]
-    batches = random_batches(config, size, max(1, settings.batch_tokens // config.seq_len // size), runtime.device)
-    step = partial(learner.step, batches, 0.01, lambda: False)
-    row["with_optimizer"] = len(batches) * size * config.seq_len / timed(step, runtime.device, options.seconds)
-    if options.profile:
-        profile(partial(learner.step, batches[:2], 0.01, lambda: False), runtime.device, f"{name} {runtime.precision}")
-    return row
-
-
-def baseline(name: str, config: Config, settings: Settings, options: Options, runtime: Runtime) -> Row:
-    if name.startswith("transformers"):
-        config = replace(variant(config, "control"), full_every=config.full_every if "sliding" in name else 1)
-        model = baselines.qwen3(config, runtime.device, "sliding" in name, config.seq_len)
-        return best_micro_batch(
-            model, baselines.qwen3_loss(model, runtime.dtype, runtime.compile), config, settings, options
-        )
-    if "interleaved" in name and runtime.device.type != "cuda":
-        raise UserError("FlexAttention has a backward pass on CUDA only")
-    config = variant(config, "pause")
-    with runtime.device:
-        model = GPT(config)
-    model = baselines.interleaved(model, runtime.device) if "interleaved" in name else baselines.in_two_passes(model)
-    return best_micro_batch(runtime.apply(model), model, config, settings, options)
-
-
-def bench_train(config: Config, settings: Settings, options: Options) -> Iterator[Row]:
-    on_gpu = open_device(settings.device).type == "cuda"
-    runtimes = []
-    for precision in options.precisions or (["bf16", "fp8", "mxfp8"] if on_gpu else ["fp32"]):
+def runtimes_for(config: Config, hardware: Hardware, options: Options) -> Iterator[Runtime]:
+    """Compiled, unless that was turned off: a benchmark stands for a long run."""
+    device = open_device(hardware.device)
+    offered = ["bf16", "fp8", "mxfp8"] if device.type == "cuda" else ["fp32", "bf16"] if has_bf16(device) else ["fp32"]
+    for precision in options.precisions or offered:
         try:
-            runtimes.append(Runtime(replace(settings, precision=precision), config))  # type: ignore[arg-type]
+            yield Runtime(replace(hardware, precision=precision, compile=hardware.compile is not False), config)  # type: ignore[arg-type]
         except UserError as error:
             if options.precisions:
                 raise
             say(f"no {precision}: {error}")
 
-    extra = replace(config, full_every=1).flops_per_token() / config.flops_per_token() - 1
-    say(f"transformers has no pause. With all layers full it does {extra:.0%} more FLOPs than the control.")
-    shapes, reference = {name: variant(config, name) for name in VARIANTS}, None
-    if config.pause_window:
-        shapes["pause, window"] = replace(shapes["pause"], pause_window=config.pause_window)
-    for runtime in runtimes:
-        others = ["transformers, all full", "transformers, sliding", "pause, two passes", "pause, interleaved"]
-        others = others if options.baselines and runtime.precision in ("fp32", "bf16") else []
-        control = None
-        for name in [*others[:2], *shapes, *others[2:]]:
-            start_afresh(runtime.device)
-            try:
-                if name in shapes:
-                    row = ours(name, shapes[name], settings, options, runtime)
-                else:
-                    row = baseline(name, config, settings, options, runtime)
-            except (UserError, RuntimeError) as error:
-                if name in shapes and not isinstance(error, UserError):
-                    raise
-                say(f"{name}, {runtime.precision}: not timed ({first_line(error)})")
-                continue
-            reference = row if name == "transformers, all full" else reference
-            control = row if name == "control" else control
-            if reference:
-                row["vs_transformers"] = row["tokens_per_s"] / reference["tokens_per_s"]
-            if control and name in PAPER_COSTS:
-                cost = control["with_optimizer"] / row["with_optimizer"]
-                row |= dict(
-                    cost=cost, cost_42=0.425 + 0.575 * cost, cost_75=0.75 + 0.25 * cost, paper=PAPER_COSTS[name]
-                )
-            yield dict(form=name, precision=runtime.precision) | row
+
+def time_forms(
+    wanted: list[tuple[str, Runtime]], config: Config, trainer: Trainer, options: Options
+) -> Iterator[tuple[Row, list[float]]]:
+    """Each form's row, and its rate in each round. The forms take turns, so that a drifting machine touches all."""
+    ready = []
+    for name, runtime in wanted:
+        try:
+            form = build(name, config, trainer, runtime)
+            step, row = best_step(form, trainer, options, runtime.device)
+        except (UserError, RuntimeError) as error:
+            if name in variants(config) and not isinstance(error, UserError):
+                raise
+            yield dict(form=name, precision=runtime.precision, result=f"skipped: {first_line(error)}"), []
+            continue
+        if options.profile and name in variants(config):
+            profile(step, runtime.device, f"{name} {runtime.precision}")
+        ready.append((form.config, step, dict(form=name, precision=runtime.precision) | row, runtime.device))
+
+    seconds = options.seconds / options.rounds
+    times = [[timed(step, device, seconds) for _, step, _, device in ready] for _ in range(options.rounds)]
+    for index, (shape, _, row, device) in enumerate(ready):
+        tokens = row.pop("tokens")
+        rates = [tokens / turn[index] for turn in times]
+        share = mfu(median(rates) * flops_per_token(shape, shape.free_pause) / world_size(), device)
+        yield row | dict(tokens_per_s=median(rates), mfu=share), rates
+
+
+def bench_train(config: Config, hardware: Hardware, trainer: Trainer, options: Options) -> Iterator[Row]:
+    runtimes = list(runtimes_for(config, hardware, options))
+    plain = [runtime for runtime in runtimes if runtime.precision in ("fp32", "bf16") and options.baselines]
+    wanted = [(name, runtime) for runtime in plain for name in ("transformers, all full", "transformers, sliding")]
+    wanted += [(name, runtime) for runtime in runtimes for name in variants(config)]
+    wanted += [(name, runtime) for runtime in plain for name in ("pause, two passes", "pause, interleaved")]
+    wanted = [(name, runtime) for name, runtime in wanted if not options.forms or name in options.forms]
+    # A GPU has room for one form at a time, and a steady clock.
+    groups = [[form] for form in wanted] if runtimes[0].device.type == "cuda" else [wanted]
+
+    peer: list[float] = []  # the rates of transformers at its best
+    controls = {}
+    for group in groups:
+        start_afresh(runtimes[0].device)
+        for row, rates in time_forms(group, config, trainer, options):
+            name = row["form"]
+            if rates and name.startswith("transformers"):
+                peer = rates if not peer or median(rates) > median(peer) else peer
+            elif rates and peer:
+                row["vs_transformers"] = median(ours / theirs for ours, theirs in zip(rates, peer, strict=True))
+            if name == "control":
+                controls[row["precision"]] = rates
+            elif rates and name in variants(config) and controls.get(row["precision"]):
+                cost = median(theirs / ours for ours, theirs in zip(rates, controls[row["precision"]], strict=True))
+                row |= dict(cost=cost, cost_42=0.425 + 0.575 * cost, cost_75=0.75 + 0.25 * cost)
+                row["paper"] = PAPER_COSTS.get(name)
+            yield row

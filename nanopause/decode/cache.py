@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanopause.model import GPT
 from nanopause.train_kernels import Keys, Span
 
 
@@ -44,11 +45,20 @@ class Ring:
         self.v.index_copy_(2, slots, new.v[:, -size:].transpose(1, 2))
 
 
+class Layer(list[Ring]):
+    """A layer's rings: the state's and, with `pause_window`, the prediction's."""
+
+    def __call__(self, new: list[Keys], span: Span) -> list[Keys]:
+        return [ring.update(keys, span) for ring, keys in zip(self, new, strict=True)]
+
+
 class Cache:
     """A batch's rings and its place in them. Shorter rows are padded on the left, so all rows share a position."""
 
-    def __init__(self, windows: list[list[int]], empty: Tensor) -> None:
-        self.rings = [[Ring(empty, empty, window) for window in layer] for layer in windows]
+    def __init__(self, model: GPT, batch: int) -> None:
+        config = model.config
+        empty = model.embed.weight.new_zeros(batch, config.n_kv_head, 0, config.head_dim, dtype=model.dtype)
+        self.layers = [Layer(Ring(empty, empty, w) for w in config.windows(layer)) for layer in range(config.n_layer)]
         self.padding = empty.new_zeros(len(empty), 1, dtype=torch.long)
         self.position = empty.new_zeros((), dtype=torch.long)  # on the device, where a CUDA graph can advance it
         self.length = 0  # the same on the host, to size the rings by
@@ -64,7 +74,7 @@ class Cache:
 
     def reserve(self, length: int) -> None:
         """Make room for `length` positions. Up to there the rings will not move in memory."""
-        for ring in chain(*self.rings):
+        for ring in chain(*self.layers):
             size = ring.k.size(2)
             if size < min(length, ring.window):
                 growth = (0, 0, 0, min(max(length, 2 * size), ring.window) - size)
@@ -74,7 +84,7 @@ class Cache:
         """Take the next `count` positions."""
         self.length += count
         self.reserve(self.length)
-        for ring in chain(*self.rings):
+        for ring in chain(*self.layers):
             ring.filled = min(self.length, ring.k.size(2))
         position = self.position + torch.arange(count, device=self.position.device)
         self.position += count
@@ -82,7 +92,7 @@ class Cache:
 
     def broadcast(self, one: "Cache") -> None:
         """Fill every row from a cache of one row, in place."""
-        for ring, source in zip(chain(*self.rings), chain(*one.rings), strict=True):
+        for ring, source in zip(chain(*self.layers), chain(*one.layers), strict=True):
             ring.k[:, :, : source.filled] = source.k[:, :, : source.filled]
             ring.v[:, :, : source.filled] = source.v[:, :, : source.filled]
         self.advance(one.length)
@@ -90,9 +100,17 @@ class Cache:
     def select(self, rows: Tensor) -> "Cache":
         """A copy that holds these rows. Repeat a row to continue it in several ways."""
         other = copy.copy(self)
-        other.rings = [[replace(ring, k=ring.k[rows], v=ring.v[rows]) for ring in layer] for layer in self.rings]
+        other.layers = [Layer(replace(ring, k=ring.k[rows], v=ring.v[rows]) for ring in layer) for layer in self.layers]
         other.padding, other.position = self.padding[rows], self.position.clone()
         return other
 
     def nbytes(self) -> int:
-        return sum(ring.k.nbytes + ring.v.nbytes for ring in chain(*self.rings))
+        return sum(ring.k.nbytes + ring.v.nbytes for ring in chain(*self.layers))
+
+
+def prefill(model: GPT, tokens: Tensor, cache: Cache) -> None:
+    """Write tokens into the cache, in chunks of bounded size, with the state alone where it does not depend on more."""
+    state_only = not (model.config.shared_ffn or model.config.pause_window)
+    chunk = max(32, min(1024, 8192 // len(tokens)))
+    for start in range(0, tokens.size(1), chunk):
+        model.predict(tokens[:, start : start + chunk], cache=cache, state_only=state_only)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nanopause.data.tokenizer import Tokenizer
+from nanopause.decode.cache import Cache, prefill
 from nanopause.errors import UserError, first_line, say
 from nanopause.model import GPT
 
@@ -58,7 +59,7 @@ class Decoder:
             self.silent = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=self.device)
             self.silent[ids] = True
 
-        self.cache = model.new_cache(batch)
+        self.cache = Cache(model, batch)
         self.cache.reserve(capacity)
         self.token = torch.zeros(batch, 1, dtype=torch.long, device=self.device)
         self.logprob = torch.zeros(batch, 1, device=self.device)
@@ -90,7 +91,7 @@ class Decoder:
         """Take the fused kernels, each where it agrees with the plain code on this model."""
         from nanopause.decode.fused import checked_draw, checked_model  # needs Triton
 
-        self.stepper = checked_model(self.model, len(self.token), self.capacity)
+        self.stepper = checked_model(self.model, len(self.token), self.capacity) or self.model
         if self.sampling.top_p < 1:
             self.draw = checked_draw(draw, self.model.config.vocab_size, self.device)
 
@@ -124,11 +125,11 @@ class Decoder:
             raise ValueError(f"this decoder takes {len(self.token)} prompts and {self.capacity} positions")
         tokens = self.cache.start(prompts)
         if len(prompts) > 1 and all(prompt == prompts[0] for prompt in prompts):  # samples of one prompt share the work
-            one = self.model.new_cache(1)
-            self.model.prefill(tokens[:1, :-1], one)
+            one = Cache(self.model, 1)
+            prefill(self.model, tokens[:1, :-1], one)
             self.cache.broadcast(one)
         else:
-            self.model.prefill(tokens[:, :-1], self.cache)
+            prefill(self.model, tokens[:, :-1], self.cache)
         self.token.copy_(tokens[:, -1:])
         self.generator.manual_seed(self.sampling.seed)
 

@@ -2,7 +2,7 @@
 """The Triton kernels of a decode step. A step has so few rows that its time is the reading of weights and cache,
 plus a few microseconds a launch. So each kernel reads those once for both streams, and does all that lies around them.
 
-fused.py says which plain function of model.py each one stands for.
+fused.py puts them together into a block.
 """
 
 import triton
@@ -87,7 +87,7 @@ def qkv_kernel(
 
 @triton.jit
 def norm_and_rotate(heads, inside, gain, rope, eps, HEAD: tl.constexpr, ROTARY: tl.constexpr, BLOCK_D: tl.constexpr):
-    """QK-norm and rotary for a column of pointers to heads. `rope` is ROTARY cosines, then as many signed sines."""
+    """QK-norm and rotary for a column of pointers to heads. `rope` is ROTARY / 2 cosines, then as many sines."""
     d = tl.arange(0, BLOCK_D)
     turns = d < ROTARY
     partner = tl.where(d < ROTARY // 2, d + ROTARY // 2, d - ROTARY // 2)
@@ -97,7 +97,9 @@ def norm_and_rotate(heads, inside, gain, rope, eps, HEAD: tl.constexpr, ROTARY: 
         scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD + eps)[:, None]
         x *= scale * tl.load(gain + d, d < HEAD, 0.0).to(tl.float32)
         y *= scale * tl.load(gain + partner, turns, 0.0).to(tl.float32)
-    return (x * tl.load(rope + d, turns, 1.0) + y * tl.load(rope + ROTARY + d, turns, 0.0)).to(heads.dtype.element_ty)
+    pair = tl.minimum(d, partner)
+    cos, sin = tl.load(rope + pair, turns, 1.0), tl.load(rope + ROTARY // 2 + pair, turns, 0.0)
+    return (x * cos + tl.where(d < ROTARY // 2, -y, y) * sin).to(heads.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["size", "batch"])

@@ -9,11 +9,11 @@ from lm_eval.tasks import TaskManager
 
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.decode.decoder import Sampling
+from nanopause.decode.generation import Sample, stream
 from nanopause.devices.ranks import gather, rank, world_size
 from nanopause.errors import UserError
 from nanopause.evaluation.options import Option, score_options, shared_length
 from nanopause.model import GPT
-from nanopause.sample import Sample, stream
 
 GENERATION_BATCH = 16
 

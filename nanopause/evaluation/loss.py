@@ -10,9 +10,10 @@ from tqdm import tqdm
 
 from nanopause.data.dataset import Dataset
 from nanopause.data.loader import Rows, validation_rows
+from nanopause.devices.batches import on_device
 from nanopause.devices.ranks import gather, rank, world_size
 from nanopause.model import GPT
-from nanopause.train_kernels import as_batch
+from nanopause.train_kernels import chunked_losses
 
 # A piece is the part of a document that lies in one row. Documents are numbered by their order, from 0.
 PIECE = np.dtype([("row", "<i8"), ("document", "<i8"), ("tokens", "<i8"), ("nats", "<f8")])
@@ -20,7 +21,7 @@ PIECE = np.dtype([("row", "<i8"), ("document", "<i8"), ("tokens", "<i8"), ("nats
 
 class Score(NamedTuple):
     loss: float  # nats a token
-    bpb: float  # bits a byte, with end-of-text targets left out
+    bpb: float  # bits a byte, without the targets that have no text, such as end-of-text
     tokens: int
     pieces: np.ndarray  # of PIECE, in order
 
@@ -36,9 +37,8 @@ def token_losses(
     firsts = range(rank() * micro_batch, math.ceil(count / seq_len), world_size() * micro_batch)
     for first in tqdm(firsts, unit=" batches", leave=False, disable=None if bar and rank() == 0 else True):
         rows = validation_rows(data, seq_len, count, first, micro_batch)
-        inputs, targets, opens = map(torch.from_numpy, rows)
-        inputs, targets, span = as_batch(inputs, targets, opens, device)
-        losses = model.loss.each(model.predict(inputs, span), model.head_weight, targets)
+        inputs, targets, span = on_device(rows, device)
+        losses = chunked_losses(model.losses, model.predict(inputs, span), targets, model.config.vocab_size)
         yield first, rows, losses.cpu().double().numpy()
 
 
@@ -59,9 +59,9 @@ def score_tokens(model: GPT, data: Dataset, limit: int, micro_batch: int, bar: b
     found, text_nats, size = [np.empty(0, PIECE)], 0.0, 0
     for first, rows, losses in token_losses(model, data, limit, micro_batch, bar):
         found.append(pieces_of(first, rows, losses))
-        text = (rows.targets >= 0) & (rows.targets != data.tokenizer.eot)
+        text = (rows.targets >= 0) & (data.tokenizer.byte_counts[rows.targets] > 0)
         text_nats += losses[text].sum()
-        size += data.tokenizer.byte_counts[rows.targets[text]].sum()
+        size += data.tokenizer.count_bytes(rows.targets.clip(min=0), rows.opens)[text].sum()
     text_nats, size = np.sum(gather((text_nats, size)), axis=0).tolist()
 
     pieces = np.concatenate(gather(np.concatenate(found)))

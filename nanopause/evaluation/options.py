@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from nanopause.decode.cache import Cache
+from nanopause.decode.cache import Cache, prefill
 from nanopause.devices.ranks import gather, rank, world_size
 from nanopause.model import GPT
-from nanopause.train_kernels import linear
 
 
 class Option(NamedTuple):
@@ -60,10 +59,10 @@ def batched(groups: list[Group], budget: int) -> Iterator[list[Group]]:
 
 def cached_prefixes(model: GPT, groups: list[Group], room: int) -> Cache:
     """A cache with a row for each option, from one pass over each group's prefix."""
-    cache = model.new_cache(len(groups))
+    cache = Cache(model, len(groups))
     prefixes = cache.start([group.prefix for group in groups])
     cache.reserve(prefixes.size(1) + room)
-    model.prefill(prefixes, cache)
+    prefill(model, prefixes, cache)
     rows = [row for row, group in enumerate(groups) for _ in group.tails]
     return cache.select(prefixes.new_tensor(rows)) if len(rows) > len(groups) else cache
 
@@ -83,7 +82,7 @@ def score_batch(model: GPT, groups: list[Group]) -> list[list[Result]]:
 
     logprobs, hits = [], []
     for prediction, target in zip(predictions.split(512), targets.split(512), strict=True):  # the head runs only here
-        logits = linear(prediction, model.head_weight).float()
+        logits = model.logits(prediction).float()
         logprobs.append(logits.log_softmax(dim=1).gather(1, target[:, None])[:, 0])
         hits.append(logits.argmax(dim=1) == target)
     parts = (torch.cat(values).cpu().split([tail.scored for tail in tails]) for values in (logprobs, hits))

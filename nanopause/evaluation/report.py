@@ -13,7 +13,8 @@ from nanopause.evaluation.tables import markdown
 from nanopause.files import read_versioned
 from nanopause.model import PAUSE_KEYS, Config
 from nanopause.runs.checkpoint import FORMAT
-from nanopause.runs.folder import FREE_KEYS, differences, read_log
+from nanopause.runs.log import read_log
+from nanopause.runs.record import FREE_KEYS, differences
 from nanopause.train import Settings
 
 COSTS = ("tokens", "seconds", "flops")

@@ -1,28 +1,29 @@
 """One checkpoint: a folder of JSON, safetensors and the tokenizer. It can be moved anywhere, and holds no code."""
 
 import json
+import os
 import re
+import shlex
 import shutil
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors import SafetensorError
 from torch.overrides import TorchFunctionMode
 
+from nanopause import source
 from nanopause.configurator import checked, declared
 from nanopause.data.tokenizer import Tokenizer, load_tokenizer
-from nanopause.errors import UserError, first_line
+from nanopause.errors import Damaged, Diverged, UserError, first_line, say
 from nanopause.files import publish, read_versioned
 from nanopause.model import GPT, Config
+from nanopause.runs.probe import agree, probe
+from nanopause.runs.state import TrainingState, format_1_state, pack, unpack
+from nanopause.runs.tensors import Tensors, checksum, read_tensors, write_tensors
 
-FORMAT = 1
-Tensors = dict[str, Tensor]
+FORMAT = 2
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -33,33 +34,6 @@ def saved_steps(run: Path) -> list[int]:
     return sorted(int(path.name[5:]) for path in run.glob("step_*") if re.fullmatch(r"step_\d{6,}", path.name))
 
 
-def checksum(tensors: Tensors) -> str:
-    with ThreadPoolExecutor() as pool:
-        views = (tensors[name].reshape(-1).view(torch.uint8).numpy().data for name in sorted(tensors))
-        return f"{zlib.crc32(repr(list(pool.map(zlib.crc32, views))).encode()):08x}"
-
-
-def write_tensors(path: Path, tensors: Tensors) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    path.touch()
-    mode = path.stat().st_mode
-    save_file(tensors, path, metadata={"format": "pt", "checksum": checksum(tensors)})
-    path.chmod(mode)  # safetensors makes its files private, whatever the umask
-
-
-def read_tensors(path: Path) -> Tensors:
-    try:
-        with safe_open(path, "pt") as file:
-            # Copies, because a mapped file's tensors are misaligned, which changes a matmul's speed and last bits.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            expected = (file.metadata() or {}).get("checksum")  # a file that someone edited has none
-    except (SafetensorError, FileNotFoundError) as error:
-        raise UserError(f"{path} is damaged ({first_line(error)})") from None
-    if expected and expected != checksum(tensors):
-        raise UserError(f"{path} is damaged (its checksum differs)")
-    return tensors
-
-
 class SkipInit(TorchFunctionMode):
     """Leaves weights undrawn, which saves seconds when they are about to be replaced."""
 
@@ -67,25 +41,32 @@ class SkipInit(TorchFunctionMode):
         return kwargs["tensor"] if func is torch.nn.init.normal_ else func(*args, **(kwargs or {}))
 
 
-def config_from(keys: dict[str, Any], origin: object) -> Config:
+def config_from(keys: dict[str, Any], origin: object, fix: str = "open it with the code that wrote it") -> Config:
     """A key that is missing takes its default. One that is unknown, as from a fork, is refused."""
     kinds = declared([Config])
     if unknown := keys.keys() - kinds.keys():
-        raise UserError(f"{origin} has the model key {', '.join(unknown)}: open it with the code that wrote it")
+        raise UserError(f"{origin} has the model key {', '.join(sorted(unknown))}, which this code lacks: {fix}")
     return Config(**{key: checked(key, value, kinds, f"{origin}: ") for key, value in keys.items()})
 
 
-def model_from(config: Config, weights: Tensors, origin: object) -> GPT:
-    with SkipInit():
-        model = GPT(config)
+def misfits(model: GPT, weights: Tensors) -> dict[str, str]:
     wanted, found = ({name: tuple(t.shape) for name, t in tensors.items()} for tensors in (model.state_dict(), weights))
-    for name in sorted(wanted | found):
-        if wanted.get(name) != found.get(name):
-            shapes = f"{found.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
-            raise UserError(
-                f"{origin} does not fit this model: {name} is {shapes}; keep the shape that it was made with"
-            )
-    model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+    return {
+        name: f"{name} is {found.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
+        for name in sorted(wanted | found)
+        if wanted.get(name) != found.get(name)
+    }
+
+
+def model_from(
+    config: Config, weights: Tensors, origin: object, fix: str = "keep the shape that it was made with"
+) -> GPT:
+    """A plain model in fp32, on a copy of the weights and on their device."""
+    with SkipInit(), torch.random.fork_rng(devices=[]), next(iter(weights.values()), torch.empty(0)).device:
+        model = GPT(config)
+    for misfit in misfits(model, weights).values():
+        raise UserError(f"{origin} does not fit this model: {misfit}; {fix}")
+    model.load_state_dict(weights)
     return model
 
 
@@ -93,14 +74,56 @@ def model_from(config: Config, weights: Tensors, origin: object) -> GPT:
 class Checkpoint:
     path: Path
     step: int
-    config: Config  # free_pause is whether the last step used it
     facts: dict[str, Any]  # all of config.json
 
-    def model(self, config: Config | None = None) -> GPT:
-        return model_from(config or self.config, read_tensors(self.path / "model.safetensors"), self.path)
+    @property
+    def config(self) -> Config:
+        """free_pause is whether the last step used it."""
+        return config_from(self.facts["model"], self.path, self.other_code() or "open it with the code that wrote it")
 
-    def optimizer_state(self) -> Tensors:
-        return read_tensors(self.path / "optimizer.safetensors")
+    def edited_files(self) -> list[str]:
+        """Those of the model's files that are not as they were. Format 1 cannot tell."""
+        return source.changed(self.facts["code"], source.hashes(source.model_files())) if "code" in self.facts else []
+
+    def other_code(self) -> str | None:
+        """What to tell someone whose code cannot use this checkpoint."""
+        if not (edited := self.edited_files()):
+            return None
+        copy = source.copy_name(self.facts["code"])
+        folder = self.path.parent / copy if (self.path.parent / copy).is_dir() else Path("ITS_RUN", copy)
+        example = shlex.join(["python", str(folder / "sample.py"), str(self.path)])
+        return (
+            f"the code has changed since, in {', '.join(edited)}. Undo that, or run the saved code's scripts, as in "
+            f"`{example}`. To train this code from those weights, pass --init_from and a new --out"
+        )
+
+    def weights(self) -> Tensors:
+        return read_tensors(self.path / "model.safetensors", copy=False)
+
+    def model(self, config: Config | None = None) -> GPT:
+        """Refused if this code would compute something else from its weights."""
+        weights, fix = self.weights(), self.other_code()
+        model = model_from(self.config, weights, self.path, fix or "keep the shape that it was made with")
+        if fix and not self.is_same_function(model, weights):
+            raise UserError(f"{self.path} holds a model that computed something else: {fix}")
+        if "code" not in self.facts and not source.is_stock():
+            say(f"{self.path} has format 1, which cannot tell whether this edited code is what it trained with")
+        return model if config in (None, self.config) else model_from(config or self.config, weights, self.path)
+
+    def is_same_function(self, model: GPT, weights: Tensors) -> bool:
+        if self.facts["probed"] != dict(model=self.facts["model"], weights=checksum(weights)):
+            say(f"{self.path} and the code have both been edited, so nothing shows that they still belong together")
+            return True
+        return agree(read_tensors(self.path / "probe.safetensors"), probe(model))
+
+    def training_state(self) -> TrainingState:
+        tensors = read_tensors(self.path / "optimizer.safetensors")
+        if self.facts["format"] == 1:
+            return format_1_state(tensors)
+        try:
+            return unpack(read_versioned(self.path / "optimizer.json", FORMAT)["state"], tensors)
+        except KeyError as missing:
+            raise Damaged(f"the optimizer's state in {self.path} is damaged (it lacks {missing})") from None
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.path)
@@ -108,7 +131,7 @@ class Checkpoint:
     def check_tokenizer(self, theirs: Tokenizer, data: str) -> None:
         """Refuse data whose ids mean something else to this model."""
         ours = self.tokenizer()
-        if ours.fingerprint != theirs.fingerprint:
+        if ours.files != theirs.files and ours.fingerprint != theirs.fingerprint:
             names = " and ".join(f"{t.spec['name']} ({t.vocab_size} ids)" for t in (ours, theirs))
             fix = f"prepare the data with --tokenizer={self.path}"
             raise UserError(f"{self.path} and {data} have different tokenizers, {names}: {fix}")
@@ -116,31 +139,44 @@ class Checkpoint:
 
 def open_checkpoint(name: str | Path) -> Checkpoint:
     """One checkpoint, or the newest of a run."""
-    path = Path(name)
+    path = Path(name).expanduser()
     if steps := saved_steps(path):
         path = step_folder(path, steps[-1])
-    elif not (path / "config.json").is_file() and not (path.is_dir() and path.name.startswith("step_")):
+    elif not (path / "config.json").is_file() and not (path.name.startswith("step_") and os.path.lexists(path)):
         raise UserError(f"no checkpoint in {path}: give the --out folder of train.py or convert.py, or a step in it")
     facts = read_versioned(path / "config.json", FORMAT)
     if not (isinstance(facts.get("model"), dict) and isinstance(facts.get("step"), int)):
-        raise UserError(f"{path / 'config.json'} is damaged (it lacks model or step)")
-    return Checkpoint(path, facts["step"], config_from(facts["model"], path), facts)
+        raise Damaged(f"{path / 'config.json'} is damaged (it lacks model or step)")
+    return Checkpoint(path, facts["step"], facts)
 
 
-def save_checkpoint(run: Path, step: int, model: GPT, tokenizer: Tokenizer, optimizer: Tensors, **facts: Any) -> None:
-    staged, path = run / ".saving", step_folder(run, step)
-    weights = model.state_dict()
-    if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
-        raise UserError(f"the weights are not finite at step {step}, so they were not saved: lower lr or adam_lr")
+def save_checkpoint(
+    run: Path,
+    step: int,
+    model: GPT,
+    tokenizer: Tokenizer,
+    state: TrainingState,
+    files: source.Files | None = None,
+    **facts: Any,
+) -> None:
+    """`files` is the source that made it, of which the run keeps a copy. The default is the model's."""
+    staged, path, files = run / ".saving", step_folder(run, step), files or source.model_files()
+    weights, keys = model.state_dict(), json.loads(json.dumps(asdict(model.config)))
+    if not torch.stack([p.isfinite().all() for p in model.parameters()]).all():
+        raise Diverged(f"the weights are not finite at step {step}, so they were not saved: lower lr or adam_lr")
     try:
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir(parents=True)
-        content = dict(format=FORMAT, step=step, model=asdict(model.config), **facts)
-        (staged / "config.json").write_text(json.dumps(content, indent=1))
+        source.save_copy(files, run)
         tokenizer.save(staged)
-        write_tensors(staged / "model.safetensors", weights)
-        if optimizer:
-            write_tensors(staged / "optimizer.safetensors", optimizer)
+        probed = dict(model=keys, weights=write_tensors(staged / "model.safetensors", weights))
+        write_tensors(staged / "probe.safetensors", probe(model_from(model.config, weights, path)))
+        if state:
+            tensors: Tensors = {}
+            (staged / "optimizer.json").write_text(json.dumps(dict(format=FORMAT, state=pack(state, "", tensors))))
+            write_tensors(staged / "optimizer.safetensors", tensors)
+        content = dict(format=FORMAT, step=step, model=keys, **facts, code=source.hashes(files), probed=probed)
+        (staged / "config.json").write_text(json.dumps(content, indent=1))
         publish(staged, path)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(staged, ignore_errors=True)

@@ -1,211 +1,171 @@
-"""A run's folder: where a job may start from, its log, and which checkpoints stay."""
+"""A run's folder: claiming it, logging to it, saving in it, and which checkpoints stay."""
 
+import io
 import json
 import shlex
 import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
+import numpy as np
 
-from nanopause.configurator import fill
+from nanopause import source
 from nanopause.data.dataset import Dataset
-from nanopause.devices.hardware import environment
+from nanopause.devices.device import environment
+from nanopause.devices.hardware import Runtime
 from nanopause.devices.ranks import on_first_rank, rank
 from nanopause.errors import UserError, say
-from nanopause.files import locked, read_versioned, sync, write_text
-from nanopause.model import GPT, PAUSE_KEYS, Config
-from nanopause.runs.checkpoint import (
-    FORMAT,
-    Checkpoint,
-    Tensors,
-    open_checkpoint,
-    save_checkpoint,
-    saved_steps,
-    step_folder,
-)
-
-if TYPE_CHECKING:
-    from nanopause.train import Settings
-
-# These say where and how the work is done, not what it comes to, so they may change when a run resumes.
-FREE_KEYS = (
-    *("data", "out", "resume_from", "micro_batch", "recompute", "attention", "compile", "device"),
-    *("eval_every", "save_every", "save_at", "keep", "max_minutes", "wandb", "free_pause"),
-)
-SCHEDULE_KEYS = ("steps", "warmup_steps", "cooldown", "pause_start")
-
-
-def read_log(run: Path) -> list[dict[str, Any]]:
-    path = run / "log.jsonl"
-    lines = path.read_text(encoding="utf-8-sig").split("\n") if path.exists() else [""]
-    entries = []
-    for line in filter(str.strip, lines):
-        try:
-            entries.append(json.loads(line))
-        except ValueError:  # a crash tore it, so it lies past the last checkpoint
-            break
-    return entries
-
-
-def differences(old: dict[str, Any], new: dict[str, Any], ignore: Iterable[str] = ()) -> list[str]:
-    return [
-        f"{key} is {old.get(key)} there and {new[key]} here"
-        for key in new
-        if key not in ignore and old.get(key) != new[key]
-    ]
-
-
-def inherited_keys(settings: "Settings") -> dict[str, Any]:
-    """The model keys that `init_from` brings. A run that has a checkpoint no longer needs its source for them."""
-    if not settings.init_from:
-        return {}
-    steps = saved_steps(Path(settings.out))
-    source = step_folder(Path(settings.out), steps[0]) if steps else settings.resume_from or settings.init_from
-    config = open_checkpoint(source).config
-    return {key: value for key, value in asdict(config).items() if config.free_pause or key not in PAUSE_KEYS}
+from nanopause.evaluation.loss import Score
+from nanopause.files import locked, sync, write_bytes, write_text
+from nanopause.model import GPT, Config
+from nanopause.runs import stopping
+from nanopause.runs.checkpoint import FORMAT, open_checkpoint, save_checkpoint, saved_steps, step_folder
+from nanopause.runs.flops import flops_per_token, format_1_flops_per_token
+from nanopause.runs.log import Clock, Entry, append_entry, log_lines, restart_log
+from nanopause.runs.progress import Progress, announce
+from nanopause.runs.record import FREE_KEYS, Keys, differences, find_record, fingerprints, recorded_keys
+from nanopause.runs.state import TrainingState
 
 
 class Run:
     """Every rank has one. Only the first writes."""
 
-    def __init__(self, settings: "Settings", config: Config, data: Dataset) -> None:
-        self.settings, self.config, self.data, self.out = settings, config, data, Path(settings.out)
-        self.record: dict[str, Any] = dict(train=asdict(settings), data_fingerprint=data.fingerprint)
+    clock: Clock  # these two exist while a job trains
+    progress: Progress
+
+    def __init__(
+        self, config: Config, data: Dataset, keys: Keys, defaults: Keys, pinned: set[int], files: source.Files
+    ) -> None:
+        self.config, self.data, self.out = config, data, Path(keys["out"])
+        self.keys, self.defaults = keys, defaults  # train.py's settings
+        self.pinned = pinned  # the steps that are saved and never pruned
+        self.files = files  # the source that trains
+        self.record: Keys = dict(train=keys, **fingerprints(data, keys["eval_tokens"]), flops_by="count", jobs=[])
+        self.step, self.saved_step = 0, 0
         self.totals = dict(seconds=0.0, flops=0.0)
-        self.step = 0  # that this job starts from
-        self.history: list[dict[str, Any]] = []  # the log up to there
+        self.history: list[Entry] = []  # the log up to the step that this job starts from
 
-    def differences(self, facts: dict[str, Any], ignore: Iterable[str]) -> list[str]:
-        """How an earlier record differs from this job. A key that it lacks counts as its default."""
-        old = asdict(fill(Config, facts["model"])) | asdict(fill(type(self.settings), facts["train"]))
-        found = differences(old, asdict(self.config) | asdict(self.settings), {*FREE_KEYS, *ignore})
-        if facts["data_fingerprint"] != self.data.fingerprint:
-            found.append(f"the data in {self.settings.data} is not the {facts['train']['data']} that it trained on")
-        return found
+    def differences(self, record: Keys, ignore: Iterable[str] = ()) -> list[str]:
+        return differences(recorded_keys(record, self.defaults), asdict(self.config) | self.keys, {*FREE_KEYS, *ignore})
 
-    @contextmanager
-    def open(self) -> Iterator["Run"]:
-        with ExitStack() as stack:
-            on_first_rank(lambda: stack.enter_context(locked(self.out)))
-            self.record["id"] = on_first_rank(self.claim)
-            yield self
-
-    def claim(self) -> str:
-        """Refuse a folder that holds another run. Returns this run's id."""
-        parent, record = self.settings.resume_from, self.out / "run.json"
-        if parent and self.out.resolve() in (Path(parent).resolve(), Path(parent).resolve().parent):
+    def claim(self) -> Keys:
+        """Refuse a folder that holds another run. Returns this run's id and earlier jobs."""
+        parent = self.keys["resume_from"]
+        if parent and self.out.resolve() in (Path(parent).resolve(), Path(parent).parent.resolve()):
             raise UserError("a branch needs an --out of its own; to resume a run, leave --resume_from out")
-        if not saved_steps(self.out) and not read_log(self.out):
-            return uuid.uuid4().hex[:12]
-        if not record.exists() and not saved_steps(self.out):
-            raise UserError(f"{self.out} holds a log.jsonl of something else: choose another --out")
-        facts = read_versioned(record, FORMAT) if record.exists() else open_checkpoint(self.out).facts
-        if not facts["train"]:
+        if not saved_steps(self.out) and not log_lines(self.out):
+            return dict(id=uuid.uuid4().hex[:12])
+        record = find_record(self.out)
+        if record is None:
+            raise UserError(f"{self.out} holds a log or a checkpoint of no run that can be read: choose another --out")
+        if not record["train"]:
             raise UserError(f"{self.out} holds an imported model: pass it as --init_from, with another --out")
-        if found := self.differences(facts, ()):
+        found = self.differences(record)
+        if record["data_fingerprint"] != self.data.fingerprint:
+            found.append(f"the data in {self.keys['data']} is not the {record['train']['data']} that it trained on")
+        if found:
             fix = "choose another --out, and add --resume_from if it should branch from this one"
             raise UserError(f"{self.out} holds another run ({'; '.join(found)}): {fix}")
-        return facts["id"]
+        return dict(id=record["id"], jobs=record.get("jobs", []))
 
-    def check_branch(self, parent: Checkpoint) -> None:
-        """A branch may change whatever the steps already taken did not depend on."""
-        if not parent.facts["train"]:
-            raise UserError(f"{parent.path} has no optimizer state to resume from: use --init_from")
-        unused = () if parent.config.free_pause else PAUSE_KEYS
-        found = self.differences(parent.facts, {*SCHEDULE_KEYS, *unused, "eval_tokens", "precision", "init_from"})
-        old, new = fill(type(self.settings), parent.facts["train"]), self.settings
-        if parent.step >= new.steps:
-            found.append(f"it has done {parent.step} steps and steps is {new.steps} here")
-        elif (shared := old.shared_steps(new)) < parent.step:
-            changed = differences(asdict(old), {key: getattr(new, key) for key in SCHEDULE_KEYS})
-            found.append(f"{', '.join(changed)}, so the runs part after {shared} steps")
-        if found:
-            fix = "repeat its settings, or branch from an earlier checkpoint"
-            raise UserError(f"cannot branch from {parent.path} ({'; '.join(found)}): {fix}")
+    def is_finished(self) -> bool:
+        if self.step == self.keys["steps"]:
+            say(f"{self.out} has finished its {self.step} steps")
+        return self.step == self.keys["steps"]
 
-    def start(self) -> tuple[GPT, Tensors]:
-        """The model and optimizer state to go on from: this folder's newest, `resume_from`, `init_from`, or new."""
-        steps, settings = on_first_rank(lambda: saved_steps(self.out)), self.settings
-        if steps:
-            try:
-                return self.restore(open_checkpoint(step_folder(self.out, steps[-1])))
-            except UserError as error:
-                raise UserError(f"{error}{self.way_back(steps) if 'damaged' in str(error) else ''}") from None
-        if settings.resume_from:
-            parent = open_checkpoint(settings.resume_from)
-            self.check_branch(parent)
-            return self.restore(parent)
-        torch.manual_seed(settings.seed)
-        if not settings.init_from:
-            return GPT(self.config), {}
-        source = open_checkpoint(settings.init_from)
-        source.check_tokenizer(self.data.tokenizer, settings.data)
-        keep_pause = source.config.free_pause and settings.paused(0)
-        if source.config.free_pause and not keep_pause:
-            say(f"{source.path} uses the pause and this run starts without it: --pause_start=0 would keep it")
-        pause_keys = {key: getattr(source.config, key) for key in PAUSE_KEYS}
-        weights = source.model(replace(self.config, free_pause=source.config.free_pause, **pause_keys)).state_dict()
-        model = GPT(replace(self.config, free_pause=keep_pause))
-        model.load_state_dict(weights, strict=False)
-        return model, {}
+    def step_flops(self, free_pause: bool) -> float:
+        count = flops_per_token if self.record["flops_by"] == "count" else format_1_flops_per_token
+        return count(self.config, free_pause) * self.keys["batch_tokens"]
 
-    def restore(self, source: Checkpoint) -> tuple[GPT, Tensors]:
-        self.step, self.totals = source.step, dict(source.facts["totals"])
-        beside = source.path.parent  # holds its log, unless the checkpoint was moved
-        record = beside / "run.json"
-        own_log = record.exists() and read_versioned(record, FORMAT)["id"] == source.facts["id"]
-        self.history = [entry for entry in read_log(beside) if entry["step"] <= self.step] if own_log else []
-        source.tokenizer()  # so that damage to any part shows now
-        say(f"resuming from {source.path}")
-        return source.model(replace(self.config, free_pause=source.config.free_pause)), source.optimizer_state()
+    @contextmanager
+    def job(
+        self, model: GPT, state: TrainingState, runtime: Runtime, switch_step: int, micro_batch: int, recompute: bool
+    ) -> Iterator[None]:
+        """Around this process's training: records it, shows its progress, and lets signals ask for a save."""
+        self.keys["compile"] = runtime.compile
+        self.record["environment"] = environment(runtime.device)
+        used = dict(compile=runtime.compile, attention=runtime.attention, micro_batch=micro_batch, recompute=recompute)
+        command = dict(step=self.step, command=shlex.join(sys.argv), code=source.hashes(self.files))
+        self.record["jobs"].append(command | self.record["environment"] | used)
+        on_first_rank(self.begin)
 
-    def way_back(self, steps: list[int]) -> str:
-        newest = step_folder(self.out, steps[-1])
-        move = shlex.join(["mv", str(newest), str(self.out / f"damaged_{newest.name}")])
-        goal = f"resume from {step_folder(self.out, steps[-2])}" if len(steps) > 1 else "start over"
-        return f": to {goal}, run `{move}` and then the same command again"
+        steps, self.clock = self.keys["steps"], Clock(runtime.device)
+        costs = [self.step_flops(False)] * switch_step + [self.step_flops(switch_step < steps)] * (steps - switch_step)
+        keys = asdict(self.config) | self.keys
+        announce(keys, model, self.data, switch_step, sum(costs), steps * self.step_flops(False), runtime.device)
+        self.progress = Progress(keys, self.record["id"], self.step, self.totals, costs, runtime.device)
+        with stopping.on_signals(), closing(self.progress):
+            if self.step in self.pinned:  # a branch that starts where its cooldown does
+                self.save(model, state)
+            del model, state
+            yield
+        stopped = f"stopped and saved at step {self.step}: the same command resumes"
+        say(f"finished: {self.out}" if self.step == steps else stopped)
 
-    def begin(self, device: torch.device) -> None:
-        """Record this job, and cut the log back to the step that it starts from."""
-        self.record["environment"] = environment(device)
+    def begin(self) -> None:
+        source.save_copy(self.files, self.out)
+        record = dict(format=FORMAT, model=asdict(self.config), **self.record)
+        write_text(self.out / "run.json", json.dumps(record, indent=1))
+        restart_log(self.out, self.history)
+        self.prune()
+
+    def log(self, step: int, model: GPT, score: Score | None, **values: Any) -> None:
+        self.step = step
+        self.totals["seconds"] += self.clock.lap()
+        self.totals["flops"] += self.step_flops(model.config.free_pause)
+        entry = dict(step=step, tokens=step * self.keys["batch_tokens"], **values, free_pause=model.config.free_pause)
+        entry |= self.totals
+        if score:
+            entry |= dict(val_loss=score.loss, val_bpb=score.bpb)
         if rank() == 0:
-            path = self.out / "run.json"
-            earlier = read_versioned(path, FORMAT).get("jobs", []) if path.exists() else []
-            jobs = [*earlier, dict(step=self.step, command=shlex.join(sys.argv), **self.record["environment"])]
-            write_text(
-                path, json.dumps(dict(format=FORMAT, model=asdict(self.config), **self.record, jobs=jobs), indent=1)
-            )
-            write_text(self.out / "log.jsonl", "".join(json.dumps(entry) + "\n" for entry in self.history))
-            self.prune()
+            if score and step == self.keys["steps"]:
+                np.save(content := io.BytesIO(), score.pieces)
+                write_bytes(self.out / "val_pieces.npy", content.getvalue())
+            append_entry(self.out, entry)
+        self.progress.update(entry)
 
-    def log(self, entry: dict[str, Any]) -> None:
-        if rank() == 0:
-            with (self.out / "log.jsonl").open("a") as file:
-                file.write(json.dumps(entry) + "\n")
+    def save(self, model: GPT, state: TrainingState) -> None:
+        """The step that was last logged, unless it has been saved."""
 
-    def save(self, step: int, model: GPT, optimizer: Tensors) -> None:
         def write() -> None:
             sync(self.out / "log.jsonl")
-            save_checkpoint(self.out, step, model, self.data.tokenizer, optimizer, totals=self.totals, **self.record)
+            facts = dict(self.record, totals=self.totals, pinned=self.step in self.pinned)
+            save_checkpoint(self.out, self.step, model, self.data.tokenizer, state, self.files, **facts)
             self.prune()
 
-        on_first_rank(write)
+        if self.step != self.saved_step:
+            with self.clock.stopped():
+                on_first_rank(write)
+            self.saved_step = self.step
 
     def prune(self) -> None:
-        """Keep the newest `keep`, and each one that this job's or an earlier job's `save_at` names."""
+        """Keep the newest `keep`, those that this job or an earlier one pinned, and any that was moved and linked."""
         doomed = self.out / ".pruning"  # so that no half-deleted folder has a checkpoint's name
+        if doomed.is_symlink():
+            doomed.unlink()
         shutil.rmtree(doomed, ignore_errors=True)
-        for step in saved_steps(self.out)[: -self.settings.keep]:
+        for step in saved_steps(self.out)[: -self.keys["keep"]]:
             path = step_folder(self.out, step)
             try:
-                pinned = step in self.settings.save_at + open_checkpoint(path).facts["train"]["save_at"]
+                facts = open_checkpoint(path).facts
             except UserError:
                 continue  # what cannot be read may be pinned
-            if not pinned:
+            if not (step in {*self.pinned, *facts["train"]["save_at"]} or facts.get("pinned") or path.is_symlink()):
                 shutil.rmtree(path.rename(doomed))
+
+
+@contextmanager
+def open_run(
+    config: Config, data: Dataset, keys: Keys, defaults: Keys, pinned: set[int], script: Path
+) -> Iterator[Run]:
+    """The folder `keys["out"]`, held against other jobs."""
+    run = Run(config, data, keys, defaults, pinned, source.imported_by(script.resolve()))
+    with ExitStack() as stack:
+        on_first_rank(lambda: stack.enter_context(locked(run.out)))
+        run.record |= on_first_rank(run.claim)
+        yield run

@@ -3,55 +3,70 @@
 import sys
 import textwrap
 import time
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from nanopause.devices.hardware import device_name, mfu
+from nanopause.data.dataset import Dataset
+from nanopause.data.loader import row_count
+from nanopause.devices.device import device_name, mfu
 from nanopause.devices.ranks import rank, world_size
-from nanopause.errors import require, say
+from nanopause.errors import first_line, require, say
 from nanopause.model import GPT
-from nanopause.runs.folder import Run
+from nanopause.runs.log import Entry
 
 
-def announce(run: Run, model: GPT, device: torch.device) -> None:
-    settings, config = run.settings, run.config
-    keys = asdict(config) | asdict(settings)
+def announce(
+    keys: dict[str, Any],
+    model: GPT,
+    data: Dataset,
+    switch_step: int,
+    flops: float,
+    control_flops: float,
+    device: torch.device,
+) -> None:
     say(textwrap.fill("  ".join(f"{k}={v}".replace(" ", "") for k, v in keys.items() if k != "free_pause"), 118))
-    tokens, switch = settings.steps * settings.batch_tokens, settings.switch_step
-    epochs = settings.epochs(run.data, config.seq_len)
-    flops, control = settings.flops(config), replace(settings, pause_start=1).flops(config)
-    parameters = sum(p.numel() for p in model.parameters())
+    tokens, parameters = keys["steps"] * keys["batch_tokens"], sum(p.numel() for p in model.parameters())
+    epochs = tokens / (row_count(data.train, keys["seq_len"]) * keys["seq_len"])
     say(f"{parameters:,} parameters on {world_size()} x {device_name(device)}; {tokens:,} tokens, {epochs:.2f} epochs")
-    schedule = f"the pause starts at step {switch}" if switch < settings.steps else "the control, with no pause"
-    say(f"{schedule}: {flops:.2e} FLOPs, {flops / control:.2f} times the control's")
+    schedule = (
+        f"the pause starts at step {switch_step}" if switch_step < keys["steps"] else "the control, with no pause"
+    )
+    say(f"{schedule}: {flops:.2e} FLOPs, {flops / control_flops:.2f} times the control's")
 
 
 class Progress:
-    def __init__(self, run: Run, device: torch.device) -> None:
-        settings = run.settings
-        self.settings, self.device, self.totals, self.said = settings, device, dict(run.totals), -float("inf")
-        self.flops_left = settings.flops(run.config, run.step)  # steps cost more after the switch
+    def __init__(
+        self,
+        keys: dict[str, Any],
+        run_id: str,
+        step: int,
+        totals: dict[str, float],
+        costs: list[float],
+        device: torch.device,
+    ) -> None:
+        self.steps, self.batch_tokens, self.device = keys["steps"], keys["batch_tokens"], device
+        self.totals, self.said = dict(totals), -float("inf")
+        self.flops_left = sum(costs[step:])  # steps cost more after the switch
         shown = rank() == 0 and sys.stderr.isatty()
         layout = "{percentage:3.0f}%|{bar}| {desc}"
-        self.bar = tqdm(
-            total=settings.steps, initial=run.step, disable=not shown, bar_format=layout, dynamic_ncols=True
-        )
+        self.bar = tqdm(total=self.steps, initial=step, disable=not shown, bar_format=layout, dynamic_ncols=True)
         self.wandb = None
-        if settings.wandb and rank() == 0:
-            keys = asdict(run.config) | asdict(settings)
-            identity = dict(project=settings.wandb, name=run.out.name, id=run.record["id"], resume="allow")
-            self.wandb = require("wandb", "wandb").init(dir=run.out, config=keys, allow_val_change=True, **identity)
+        if keys["wandb"] and rank() == 0:
+            identity = dict(project=keys["wandb"], name=Path(keys["out"]).name, id=run_id, resume="allow")
+            self.wandb = require("wandb", "wandb").init(dir=keys["out"], config=keys, allow_val_change=True, **identity)
 
-    def update(self, entry: dict[str, Any]) -> None:
+    def update(self, entry: Entry) -> None:
         seconds, flops = (entry[key] - self.totals[key] for key in ("seconds", "flops"))
         self.totals, self.flops_left = entry, max(0.0, self.flops_left - flops)
         share = mfu(flops / seconds / world_size(), self.device)
         line = (
-            f"step {entry['step']}/{self.settings.steps}  loss {entry['loss']:.4f}"
-            f"  {'pause' if entry['free_pause'] else 'standard'}  {self.settings.batch_tokens / seconds:,.0f} tokens/s"
+            f"step {entry['step']}/{self.steps}  loss {entry['loss']:.4f}"
+            f"  {'pause' if entry['free_pause'] else 'standard'}  {self.batch_tokens / seconds:,.0f} tokens/s"
             + (f"  MFU {share:.0%}" if share else "")
             + f"  {tqdm.format_interval(self.flops_left * seconds / flops)} left"
         )
@@ -61,14 +76,23 @@ class Progress:
             self.said = time.monotonic()
             say(line)
         if "val_loss" in entry and rank() == 0:
-            result = (
-                f"step {entry['step']}  validation loss {entry['val_loss']:.4f}, {entry['val_bpb']:.4f} bits a byte"
-            )
-            tqdm.write(result, file=sys.stderr)
+            result = f"validation loss {entry['val_loss']:.4f}, {entry['val_bpb']:.4f} bits a byte"
+            tqdm.write(f"step {entry['step']}  {result}", file=sys.stderr)
         if self.wandb:
-            self.wandb.log(entry, step=entry["step"])
+            with self.despite_wandb():
+                self.wandb.log(entry, step=entry["step"])
+
+    @contextmanager
+    def despite_wandb(self) -> Iterator[None]:
+        """Its service is a process of its own, which a signal to the whole job kills before we have saved."""
+        try:
+            yield
+        except Exception as error:
+            self.wandb = None
+            say(f"going on without Weights & Biases, which failed ({first_line(error)})")
 
     def close(self) -> None:
         self.bar.close()
         if self.wandb:
-            self.wandb.finish()
+            with self.despite_wandb():
+                self.wandb.finish()

@@ -10,12 +10,19 @@ from typing import Any
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.errors import say
 from nanopause.files import publish
-from nanopause.runs.checkpoint import Checkpoint, write_tensors
-from nanopause.runs.folder import read_log
+from nanopause.runs.checkpoint import Checkpoint
+from nanopause.runs.log import read_log
+from nanopause.runs.tensors import write_tensors
 from nanopause.serving.hf_tokenizer import to_hugging_face
+from nanopause.source import locate
 
-ROOT = Path(__file__).parent.parent
-CODE = ("serving/configuration_nanopause", "serving/modeling_nanopause", "../model", "../train_kernels", "errors")
+CODE = (
+    "nanopause/serving/configuration_nanopause",
+    "nanopause/serving/modeling_nanopause",
+    "model",
+    "train_kernels",
+    "nanopause/errors",
+)
 MAX_POSITIONS = 32_768  # the model has no limit, but servers size their tables by one
 
 CARD = """---
@@ -115,7 +122,7 @@ def export(checkpoint: Checkpoint, target: Path) -> None:
             (staged / name).write_text(json.dumps(content, indent=1))
         modules = "|".join(Path(name).name for name in CODE)
         for path in (
-            ROOT / f"{name}.py" for name in CODE
+            locate(f"{name}.py") for name in CODE
         ):  # transformers wants its files to import each other relatively
             code = re.sub(rf"(?m)^from (?:\w+\.)*({modules}) import", r"from .\1 import", path.read_text("utf-8"))
             (staged / path.name).write_text(code, "utf-8")

@@ -1,6 +1,7 @@
 """model.py's GPT behind the interface of transformers. An export carries this file and the ones that it needs."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from nanopause.model import GPT, Config
 from nanopause.serving.configuration_nanopause import NanopauseConfig
-from nanopause.train_kernels import Keys, Span, linear
+from nanopause.train_kernels import Keys, Span
 
 
 @dataclass
@@ -26,6 +27,10 @@ class LayerRing:
         return Keys(k.transpose(1, 2), v.transpose(1, 2), new.window, position)
 
 
+def update(rings: list[LayerRing], new: list[Keys], span: Span) -> list[Keys]:
+    return [ring.update(keys, span) for ring, keys in zip(rings, new, strict=True)]
+
+
 class CacheView:
     """A transformers cache in the place of ours, so that beam search and the rest can handle it."""
 
@@ -34,7 +39,8 @@ class CacheView:
         if not cache.get_seq_length():
             cache.layers = [DynamicSlidingWindowLayer(window) for layer in windows for window in layer]
         layers: Any = iter(cache.layers)
-        self.rings, self.span = [[LayerRing(next(layers)) for _ in layer] for layer in windows], span
+        self.layers = [partial(update, [LayerRing(next(layers)) for _ in layer]) for layer in windows]
+        self.span = span
 
     def advance(self, count: int) -> Span:
         return self.span
@@ -80,7 +86,7 @@ class NanopauseForCausalLM(PreTrainedModel, GenerationMixin):
 
         self.model.dtype = self.dtype
         view: Any = None if cache is None else CacheView(cache, self.model.config, span)
-        logits = linear(self.model.predict(input_ids, span, view)[:, -logits_to_keep:], self.model.head_weight)
+        logits = self.model.logits(self.model.predict(input_ids, span, view)[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
         return output.to_tuple() if return_dict is False else output

@@ -69,8 +69,8 @@ class Block(nn.Module):
         x = x + self.o(self.attn(q, k, v).unflatten(1, (self.n_kv_head, streams, -1)).movedim(2, 0).flatten(2))
         if self.mix is None:
             return x + self.down(self.swiglu(self.gate_up(self.ffn_norm(x))))
-        blend, takes = self.mix(x, self.ffn_norm)
-        return x[-len(takes) :] + takes * self.down(self.swiglu(self.gate_up(blend)))
+        shares = self.mix(self.ffn_norm(x), lambda blend: self.down(self.swiglu(self.gate_up(blend))))
+        return x[-len(shares) :] + shares
 
 
 @support_torch_compile

@@ -1,0 +1,91 @@
+"""From a checkpoint to text: loading a model for inference, and generating from prompts."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanopause import source
+from nanopause.data.tokenizer import Tokenizer
+from nanopause.decode.cache import Cache, prefill
+from nanopause.decode.decoder import Decoder, Sampling
+from nanopause.devices.device import open_device
+from nanopause.devices.hardware import choose_speed
+from nanopause.devices.kernel_checks import LOW_PRECISIONS, relative_error
+from nanopause.errors import UserError, say
+from nanopause.model import GPT
+from nanopause.runs.checkpoint import open_checkpoint
+
+
+@dataclass
+class Sample:
+    prompt: str
+    text: str = ""  # what follows the prompt
+    tokens: list[int] = field(default_factory=list)  # the new ones, with end-of-text if it came
+    logprobs: list[float] = field(default_factory=list)  # under the model, before temperature and truncation
+
+
+@torch.no_grad()
+def cache_error(model: GPT, length: int = 12) -> float:
+    """How far a prefill and a few cached steps are from the full forward."""
+    length = min(length, model.config.seq_len)
+    tokens = (torch.arange(length, device=model.embed.weight.device)[None] * 7919 + 13) % model.config.vocab_size
+    cache, cached = Cache(model.eval(), 1), length // 2
+    prefill(model, tokens[:, :cached], cache)
+    steps = [model(token, cache=cache) for token in tokens[:, cached:].split(1, dim=1)]
+    return relative_error(torch.cat(steps, dim=1), model(tokens)[:, cached:])
+
+
+def for_inference(model: GPT, dtype: torch.dtype) -> GPT:
+    """Drop the fp32 master weights."""
+    model.dtype = dtype
+    return model.eval().requires_grad_(False).to(dtype)
+
+
+def load(run: str | Path, device: str = "auto", precision: str = "auto") -> tuple[GPT, Tokenizer]:
+    """A run's newest checkpoint, or one checkpoint, ready for inference."""
+    checkpoint, where = open_checkpoint(run), open_device(device)
+    if precision in LOW_PRECISIONS:
+        say(f"{precision} is for training: this runs in bf16")
+    model = checkpoint.model()
+    if not source.is_stock() and cache_error(model) > 1e-3:
+        raise UserError(
+            "this edit of model.py gives other logits with a cache than without, so its samples would be wrong: "
+            "positions may meet only in `attend`, and `python bench.py fork` says more"
+        )
+    dtype = torch.float32 if choose_speed(where, precision, False)[0] == "fp32" else torch.bfloat16
+    return for_inference(model, dtype).to(where), checkpoint.tokenizer()
+
+
+def stream(
+    model: GPT, tokenizer: Tokenizer, samples: list[Sample], sampling: Sampling, fast: bool | None = None
+) -> Iterator[None]:
+    """Extend the samples as one batch, pausing after each step. Each ends on its own, and no character is split."""
+    prompts = [[tokenizer.eot, *tokenizer.encode(sample.prompt)] for sample in samples]
+    decoder = Decoder(model, tokenizer, len(prompts), max(map(len, prompts)) + sampling.max_new_tokens, sampling, fast)
+    decoder.prefill(prompts)
+    running = {row: codecs.getincrementaldecoder("utf-8")("replace") for row in range(len(samples))}
+    for step, (tokens, logprobs) in enumerate(decoder.steps(), 1):
+        for row, characters in list(running.items()):
+            ends = tokens[row] in tokenizer.stops or step == sampling.max_new_tokens
+            samples[row].text += characters.decode(tokenizer.decode_bytes([tokens[row]]), final=ends)
+            samples[row].tokens.append(tokens[row])
+            samples[row].logprobs.append(logprobs[row])
+            if ends:
+                del running[row]
+        yield
+        if not running:
+            return
+
+
+def generate(
+    model: GPT, tokenizer: Tokenizer, prompts: str | list[str], num_samples: int = 1, **sampling: Any
+) -> list[Sample]:
+    """`num_samples` samples of each prompt. `sampling` is max_new_tokens, temperature, top_k, top_p and seed."""
+    samples = [Sample(p) for p in ([prompts] if isinstance(prompts, str) else prompts) for _ in range(num_samples)]
+    for _ in stream(model, tokenizer, samples, Sampling(**sampling)) if samples else ():
+        pass
+    return samples
