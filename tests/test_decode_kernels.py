@@ -10,7 +10,8 @@ from helpers import VARIANTS, finish, random_model, spawn
 import model as plain
 from nanopause import source
 from nanopause.data.tokenizer import get_tokenizer
-from nanopause.decode.decoder import Decoder, Sampling, draw
+from nanopause.decode import Decoder, Sampling
+from nanopause.decode.sampling import draw
 
 pytest.importorskip("triton", None if torch.cuda.is_available() else "3.8")  # 3.6's interpreter fails on new numpy
 from nanopause.decode import fused
@@ -48,7 +49,8 @@ def test_fused_decoding_equals_plain_past_the_window(name, capsys):
     for kernels in (False, True):
         decoder = Decoder(model, get_tokenizer("bytes"), 2, 12, Sampling(7, temperature=2.0, top_p=0.8), fast=False)
         if kernels:
-            decoder.use_kernels()
+            decoder.speed_up = lambda: None
+            decoder.stepper, decoder.draw = fused.checked_model(model, 2, 12), fused.checked_draw(draw, 257, DEVICE)
         decoder.prefill([[256], [256, 1, 2, 3]])
         outputs.append(list(decoder.steps()))
     assert capsys.readouterr().err == "" and decoder.draw is fused.draw

@@ -5,8 +5,9 @@ from torch._subclasses import FakeTensorMode
 
 from model import GPT, Config
 from nanopause.data.tokenizer import get_tokenizer
-from nanopause.decode.decoder import Decoder, Sampling, draw
+from nanopause.decode import Decoder, Sampling
 from nanopause.decode.generation import stream
+from nanopause.decode.sampling import choose, draw
 from sample import Sample, generate, load
 
 BYTES = get_tokenizer("bytes")
@@ -51,8 +52,7 @@ def test_samples_of_one_prompt_differ_repeat_by_seed_and_keep_the_models_logprob
     ],
 )
 def test_the_distribution_that_is_sampled(keys, weights):
-    decoder = Decoder(random_model(), BYTES, 1, 1, Sampling(**keys))
-    drawn = decoder.choose(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(40_000, -1))
+    drawn = choose(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(40_000, -1), Sampling(**keys), torch.Generator())
     shares = (drawn[:, 0].bincount(minlength=4) / len(drawn)).tolist()
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.01)
     assert [share == 0 for share in shares] == [weight == 0 for weight in weights]
@@ -105,7 +105,8 @@ def test_a_step_that_is_frozen_as_in_a_cuda_graph_serves_every_prompt():
     model = random_model(**VARIANTS["all"]).requires_grad_(False)
     decoder = Decoder(model, BYTES, 1, 90, Sampling(40, temperature=0))
     decoder.cache.length = decoder.capacity - 1
-    decoder.step = make_fx(lambda: Decoder.step(decoder))()
+    frozen = make_fx(lambda: decoder.step(decoder.model))()
+    decoder.step = lambda model: frozen()
     for prompt in ("a", "a prompt that is longer than the seq_len of 32"):
         decoder.prefill([[256, *prompt.encode()]])
         (expected,) = generate(model, BYTES, prompt, max_new_tokens=40, temperature=0)
@@ -115,7 +116,7 @@ def test_a_step_that_is_frozen_as_in_a_cuda_graph_serves_every_prompt():
 def test_a_step_never_asks_the_host():
     with FakeTensorMode():  # which raises on any read of a value
         decoder = Decoder(GPT(Config(**VARIANTS["all"])), BYTES, 2, 50, Sampling(top_k=5))
-        decoder.step()
+        decoder.step(decoder.model)
     assert decoder.cache.length == 1
 
 

@@ -10,8 +10,8 @@ import torch
 
 from nanopause.benchmarks.measure import Row
 from nanopause.benchmarks.training import random_batches, variants
-from nanopause.decode.decoder import draw
 from nanopause.decode.generation import for_inference
+from nanopause.decode.sampling import draw
 from nanopause.decode.twins import why_no_twin
 from nanopause.devices.device import open_device
 from nanopause.devices.hardware import Hardware, Runtime

@@ -12,6 +12,11 @@ from nanopause.model import GPT
 from nanopause.train_kernels import Keys, Span
 
 
+def positions_held(newest: Tensor, slots: int, size: int) -> Tensor:
+    """The position in each of a ring's first slots. It is below 0 for an empty one."""
+    return newest - (newest - torch.arange(slots, device=newest.device)) % size
+
+
 @dataclass
 class Ring:
     """Position p lives in slot p % size. A ring smaller than its window has not wrapped yet."""
@@ -19,24 +24,27 @@ class Ring:
     k: Tensor  # (B, n_kv_head, size, head_dim)
     v: Tensor
     window: int
-    filled: int = 0  # the slots past this one are empty, the tokens in hand included
+    held: Tensor  # the positions in the slots that are in use, once the tokens in hand are written
 
     def update(self, new: Keys, span: Span) -> Keys:
         """Write new keys and values, and return all that their queries can read."""
         if new.k.size(1) == 1:
             self.write(new, span.position)
-            return self.read(span.position[0], self.filled)
+            return self.read(self.held)
         # A chunk overwrites keys that its own first queries need, so those are copied out first.
-        wrapped = self.filled == self.k.size(2)
-        old = self.read(span.position[0] - 1, self.filled if wrapped else self.filled - new.k.size(1))
-        assert old.position is not None
+        size = self.k.size(2)
+        earlier = size if len(self.held) == size else len(self.held) - new.k.size(1)
+        held = positions_held(span.position[0] - 1, earlier, size)
+        old = self.read(held)
         k, v = torch.cat([old.k, new.k], dim=1), torch.cat([old.v, new.v], dim=1)
         self.write(new, span.position)
-        return Keys(k, v, self.window, torch.cat([old.position, span.position]))
+        return Keys(k, v, self.window, torch.cat([held, span.position]))
 
-    def read(self, newest: Tensor, slots: int) -> Keys:
-        position = newest - (newest - torch.arange(slots, device=newest.device)) % self.k.size(2)  # below 0 if empty
-        return Keys(self.k[:, :, :slots].transpose(1, 2), self.v[:, :, :slots].transpose(1, 2), self.window, position)
+    def read(self, held: Tensor) -> Keys:
+        slots = held.size(0)
+        return Keys(
+            self.k.narrow(2, 0, slots).transpose(1, 2), self.v.narrow(2, 0, slots).transpose(1, 2), self.window, held
+        )
 
     def write(self, new: Keys, position: Tensor) -> None:
         size = self.k.size(2)
@@ -58,7 +66,9 @@ class Cache:
     def __init__(self, model: GPT, batch: int) -> None:
         config = model.config
         empty = model.embed.weight.new_zeros(batch, config.n_kv_head, 0, config.head_dim, dtype=model.dtype)
-        self.layers = [Layer(Ring(empty, empty, w) for w in config.windows(layer)) for layer in range(config.n_layer)]
+        nothing = empty.new_zeros(0, dtype=torch.long)
+        windows = [config.windows(layer) for layer in range(config.n_layer)]
+        self.layers = [Layer(Ring(empty, empty, window, nothing) for window in layer) for layer in windows]
         self.padding = empty.new_zeros(len(empty), 1, dtype=torch.long)
         self.position = empty.new_zeros((), dtype=torch.long)  # on the device, where a CUDA graph can advance it
         self.length = 0  # the same on the host, to size the rings by
@@ -67,10 +77,17 @@ class Cache:
         """Empty the cache for these rows of tokens, and return them padded, (B, T)."""
         longest = max(map(len, rows))
         self.padding.copy_(torch.tensor([[longest - len(row)] for row in rows]))
-        self.position.zero_()
-        self.length = 0
+        self.seek(0)
         padded = [[0] * (longest - len(row)) + row for row in rows]
         return torch.tensor(padded, dtype=torch.long, device=self.position.device)
+
+    def seek(self, length: int) -> None:
+        self.length = length
+        self.position.fill_(length)
+
+    def can_go_back(self) -> bool:
+        """Whether every position is still there, since no ring has wrapped."""
+        return all(self.length <= ring.k.size(2) for ring in chain(*self.layers))
 
     def reserve(self, length: int) -> None:
         """Make room for `length` positions. Up to there the rings will not move in memory."""
@@ -84,18 +101,21 @@ class Cache:
         """Take the next `count` positions."""
         self.length += count
         self.reserve(self.length)
-        for ring in chain(*self.layers):
-            ring.filled = min(self.length, ring.k.size(2))
         position = self.position + torch.arange(count, device=self.position.device)
         self.position += count
+        sizes = {ring.k.size(2) for ring in chain(*self.layers)}
+        held = {size: positions_held(position[-1], min(self.length, size), size) for size in sizes}
+        for ring in chain(*self.layers):
+            ring.held = held[ring.k.size(2)]
         return Span(position, self.padding * (position >= self.padding))  # padding is a document of its own
 
     def broadcast(self, one: "Cache") -> None:
         """Fill every row from a cache of one row, in place."""
         for ring, source in zip(chain(*self.layers), chain(*one.layers), strict=True):
-            ring.k[:, :, : source.filled] = source.k[:, :, : source.filled]
-            ring.v[:, :, : source.filled] = source.v[:, :, : source.filled]
-        self.advance(one.length)
+            used = len(source.held)
+            ring.k[:, :, :used] = source.k[:, :, :used]
+            ring.v[:, :, :used] = source.v[:, :, :used]
+        self.seek(one.length)
 
     def select(self, rows: Tensor) -> "Cache":
         """A copy that holds these rows. Repeat a row to continue it in several ways."""

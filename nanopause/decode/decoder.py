@@ -1,126 +1,85 @@
-"""The cached decode step: both streams of one token, then sampling, with nothing that waits for the host."""
+"""The cached decode step: the model's forward on one token, then sampling.
 
+The first token of a call always comes from the model as it is. Packing weights, compiling and capturing come after it,
+and only where the work repays them.
+"""
+
+import copy
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.decode.cache import Cache, prefill
+from nanopause.decode.graphs import capture
+from nanopause.decode.sampling import Draw, Sampling, choose, draw
+from nanopause.decode.stepper import advance_for_compiled, with_thin_leaves
+from nanopause.decode.thin import Copies
+from nanopause.decode.twins import shallow_copy
+from nanopause.devices.hardware import compiler_works
+from nanopause.devices.kernel_checks import failure, relative_error
 from nanopause.errors import UserError, first_line, say
 from nanopause.model import GPT
 
-
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int = 256
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # keep this many of the likeliest tokens; 0 keeps all
-    top_p: float = 1.0  # of those, keep the likeliest until their probability reaches this
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if min(self.max_new_tokens, self.temperature, self.top_k, self.seed) < 0:
-            raise UserError("max_new_tokens, temperature, top_k and seed must not be negative")
-        if not 0 < self.top_p <= 1:
-            raise UserError("top_p must be above 0 and at most 1")
-
-
-def draw(scores: Tensor, race: Tensor, top_p: float) -> Tensor:
-    """The winner of `race`, which is `scores` plus Gumbel noise, among each row's nucleus. It takes no sort.
-
-    A winner outside the nucleus shows that every token at or below it is outside too, so those leave the race.
-    """
-    winner = race.argmax(dim=1, keepdim=True)
-    probabilities = scores.softmax(dim=1)
-    while True:
-        above = scores > scores.gather(1, winner)
-        outside = (probabilities * above).sum(dim=1, keepdim=True) >= top_p
-        if not outside.any():
-            return winner
-        winner = torch.where(outside, race.masked_fill(~above, -torch.inf).argmax(dim=1, keepdim=True), winner)
+REPAYS_PACKING = 32  # steps of one call, on a CPU
+WORTH_PACKING = 2**22  # parameters; a smaller model stays in the processor's cache
+REPAYS_COMPILING = {"cpu": 30_000, "cuda": 300_000}  # steps times layers, over all of a decoder's calls
 
 
 class Decoder:
-    """Decodes batches of one size, up to `capacity` positions. On CUDA, one captured graph serves every call."""
+    """Decodes batches of one size, up to `capacity` positions.
+
+    `fast` forces compiling on or off. `quantize="int8"` takes 8-bit weights. `exact` forbids 16-bit ones.
+    """
 
     def __init__(
-        self, model: GPT, tokenizer: Tokenizer, batch: int, capacity: int, sampling: Sampling, fast: bool | None = None
+        self,
+        model: GPT,
+        tokenizer: Tokenizer,
+        batch: int,
+        capacity: int,
+        sampling: Sampling,
+        fast: bool | None = None,
+        quantize: str | None = None,
+        exact: bool = False,
     ) -> None:
-        self.model, self.stepper, self.sampling, self.capacity = model, model, sampling, capacity
-        self.device, self.draw = model.embed.weight.device, draw
-        self.generator = torch.Generator(self.device)
+        if quantize not in (None, "int8"):
+            raise UserError(f"quantize must be int8 or None, not {quantize!r}")
+        self.device = model.embed.weight.device
+        self.fast, self.quantize, self.exact = fast, quantize, exact
+        self.copies, self.generator = Copies(quantize), torch.Generator(self.device)
+        self.steps_taken = 0
         self.graph: torch.cuda.CUDAGraph | None = None
+        self.captured: Any = None  # all that the graph depends on
+        self.tokenizer, self.token, self.capacity = None, torch.empty(0), 0  # type: ignore[var-annotated]
+        self.reuse(model, tokenizer, batch, capacity, sampling)
 
-        self.silent = None  # a mask of the ids that are never sampled
-        if ids := tokenizer.silent_ids(model.config.vocab_size):
-            self.silent = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=self.device)
-            self.silent[ids] = True
-
-        self.cache = Cache(model, batch)
-        self.cache.reserve(capacity)
-        self.token = torch.zeros(batch, 1, dtype=torch.long, device=self.device)
-        self.logprob = torch.zeros(batch, 1, device=self.device)
-        if self.device.type == "cuda" and fast is not False:
-            self.speed_up()
-
-    @torch.no_grad()
-    def step(self) -> None:
-        """Feed `token` in, and overwrite it with the next one."""
-        logprobs = self.stepper(self.token, cache=self.cache)[:, 0].log_softmax(dim=1, dtype=torch.float32)
-        self.token.copy_(self.choose(logprobs))
-        torch.gather(logprobs, 1, self.token, out=self.logprob)
-
-    def choose(self, scores: Tensor) -> Tensor:
-        temperature, top_k, top_p = self.sampling.temperature, self.sampling.top_k, self.sampling.top_p
-        if self.silent is not None:
-            scores = scores.masked_fill(self.silent, -torch.inf)
-        if temperature < 1e-6:
-            return scores.argmax(dim=1, keepdim=True)
-        ids = None
-        if 0 < top_k < scores.size(1):
-            scores, ids = scores.topk(top_k, sorted=False)
-        scores = scores / temperature
-        noise = torch.empty_like(scores).uniform_(1e-20, 1, generator=self.generator).log_().neg_().log_()
-        winner = self.draw(scores, scores - noise, top_p) if top_p < 1 else (scores - noise).argmax(dim=1, keepdim=True)
-        return winner if ids is None else ids.gather(1, winner)
-
-    def use_kernels(self) -> None:
-        """Take the fused kernels, each where it agrees with the plain code on this model."""
-        from nanopause.decode.fused import checked_draw, checked_model  # needs Triton
-
-        self.stepper = checked_model(self.model, len(self.token), self.capacity) or self.model
-        if self.sampling.top_p < 1:
-            self.draw = checked_draw(draw, self.model.config.vocab_size, self.device)
-
-    def speed_up(self) -> None:
-        try:
-            self.use_kernels()
-        except ModuleNotFoundError as error:
-            say(f"decoding without fused kernels: {error.name} is not installed")
-        if self.sampling.top_p < 1 and self.draw is draw:
-            return  # the plain draw asks the host when to stop, which no graph can hold
-        try:
-            self.capture()
-        except RuntimeError as error:
-            say(f"decoding without a CUDA graph: {first_line(error)}")
-
-    def capture(self) -> None:
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        graph.register_generator_state(self.generator)  # newer torch does this unasked
-        side.wait_stream(torch.cuda.current_stream())
-        for context in (torch.cuda.stream(side), torch.cuda.graph(graph, stream=side)):  # warm up, then capture
-            self.cache.length = self.capacity - 1  # so that the step's shapes cover the whole of each ring
-            with context:
-                self.step()
-        torch.cuda.synchronize()
-        self.graph = graph
+    def reuse(self, model: GPT, tokenizer: Tokenizer, batch: int, capacity: int, sampling: Sampling) -> None:
+        """Get ready for another call, keeping whatever still serves."""
+        self.model, self.sampling = shallow_copy(model).eval(), sampling
+        self.stepper, self.compiled = self.model, False
+        self.draw: Draw = draw
+        if tokenizer is not self.tokenizer:
+            self.tokenizer = tokenizer  # type: ignore[assignment]
+            self.silent = torch.tensor(tokenizer.silent_ids(model.config.vocab_size), device=self.device).long()
+        if batch != len(self.token) or self.shape != (model.config, model.dtype):
+            self.shape: Any = model.config, model.dtype
+            self.cache, self.capacity = Cache(model, batch), 0
+            self.token = torch.zeros(batch, 1, dtype=torch.long, device=self.device)
+            self.logprob = torch.zeros(batch, 1, device=self.device)
+        self.capacity = max(self.capacity, capacity)
+        self.cache.reserve(self.capacity)
+        self.fed: list[int] = []  # the first row's tokens that are in the cache
 
     @torch.no_grad()
     def prefill(self, prompts: list[list[int]]) -> None:
-        """Cache all but the last token of each prompt. That one goes through the ordinary step."""
+        """Cache all but the last token of each prompt. That one goes through the first step."""
         if len(prompts) != len(self.token) or max(map(len, prompts)) + self.sampling.max_new_tokens > self.capacity:
             raise ValueError(f"this decoder takes {len(self.token)} prompts and {self.capacity} positions")
         tokens = self.cache.start(prompts)
@@ -131,18 +90,114 @@ class Decoder:
         else:
             prefill(self.model, tokens[:, :-1], self.cache)
         self.token.copy_(tokens[:, -1:])
+        self.fed = prompts[0][:-1]
         self.generator.manual_seed(self.sampling.seed)
+
+    @torch.no_grad()
+    def extend(self, tokens: list[int]) -> None:
+        """As `prefill` for one row, such as a whole conversation, of which only what is new is computed."""
+        known = next((i for i, (a, b) in enumerate(zip(self.fed, tokens[:-1], strict=False)) if a != b), None)
+        known = min(len(self.fed), len(tokens) - 1) if known is None else known
+        if known < self.cache.length and not self.cache.can_go_back():
+            known = 0
+        if not self.fed:
+            self.generator.manual_seed(self.sampling.seed)
+        self.capacity = max(self.capacity, len(tokens) + self.sampling.max_new_tokens)
+        self.cache.reserve(self.capacity)
+        self.cache.seek(known)
+        new = torch.tensor([tokens[known:]], device=self.device)
+        prefill(self.model, new[:, :-1], self.cache)
+        self.token.copy_(new[:, -1:])
+        self.fed = tokens[:-1]
+
+    def logits(self, model: GPT, cache: Cache) -> Tensor:
+        span = advance_for_compiled(cache) if self.compiled else cache.advance(1)
+        return model(self.token, span=span, cache=cache)[:, 0]
+
+    @torch.no_grad()
+    def step(self, model: GPT) -> None:
+        """Feed `token` in, and overwrite it with the next one."""
+        logprobs = self.logits(model, self.cache).log_softmax(dim=1, dtype=torch.float32)
+        scores = logprobs.index_fill(1, self.silent, -torch.inf) if len(self.silent) else logprobs
+        self.token.copy_(choose(scores, self.sampling, self.generator, self.draw))
+        torch.gather(logprobs, 1, self.token, out=self.logprob)
+
+    def wants_compiling(self) -> bool:
+        work = (self.steps_taken + self.sampling.max_new_tokens) * self.model.config.n_layer
+        repays = work >= REPAYS_COMPILING.get(self.device.type, float("inf"))
+        needed = bool(self.quantize) and self.device.type == "cuda"  # only the compiler can fuse the conversion
+        return (repays or needed if self.fast is None else self.fast) and compiler_works(self.device)
+
+    def wants_packing(self) -> bool:
+        if self.device.type != "cpu" or self.exact or getattr(self.model, "keeps_fp32", False):
+            return False
+        large = sum(p.numel() for p in self.model.parameters()) >= WORTH_PACKING
+        return large and (bool(self.fast) or self.sampling.max_new_tokens >= REPAYS_PACKING)
+
+    @torch.no_grad()
+    def speed_up(self) -> None:
+        """Choose the step for the rest of this call."""
+        self.compiled = self.wants_compiling()
+        copies = self.copies if self.quantize or self.wants_packing() else None
+        self.stepper = with_thin_leaves(self.model, copies, self.compiled) if copies or self.compiled else self.model
+        if self.device.type == "cuda" and self.fast is not False:
+            self.capture_fastest()
+
+    def step_error(self, stepper: GPT) -> float:
+        return relative_error(*(self.logits(model, copy.deepcopy(self.cache)) for model in (stepper, self.model)))
+
+    def capture_fastest(self) -> None:
+        """None of these kernels is used before it has agreed with the plain step on this GPU."""
+        tensors = [*self.model.parameters(), *self.model.buffers(), self.token, self.silent]
+        tensors += [ring.k for layer in self.cache.layers for ring in layer]
+        settings = replace(self.sampling, max_new_tokens=0, seed=0), self.compiled, self.copies.version, self.capacity
+        if self.captured == (depends_on := ([x.data_ptr() for x in tensors], settings)):
+            return
+        self.graph, self.captured = None, depends_on
+
+        candidates = [self.stepper]
+        if self.compiled and (reason := failure(partial(self.step_error, self.stepper), 0.1)):
+            say(f"decoding without compiling: {reason}")
+            candidates = [with_thin_leaves(self.model, self.copies if self.quantize else None, False)]
+        if find_spec("triton"):
+            from nanopause.decode import fused
+
+            if self.compiled and not self.quantize:
+                candidates += filter(None, [fused.checked_model(self.model, len(self.token), self.capacity)])
+            if self.sampling.top_p < 1:
+                self.draw = fused.checked_draw(draw, self.model.config.vocab_size, self.device)
+        self.stepper = candidates[0]
+        if self.sampling.top_p < 1 and self.draw is draw:
+            return  # the plain draw asks the host when to stop, which no graph can hold
+        try:
+            graphs = [
+                capture(partial(self.step, model), self.cache, self.capacity, self.generator, self.token)
+                for model in candidates
+            ]
+            self.graph = min(graphs, key=lambda timed: timed[1])[0]
+        except RuntimeError as error:
+            say(f"decoding without a CUDA graph: {first_line(error)}")
 
     def steps(self) -> Iterator[tuple[list[int], list[float]]]:
         """Each step's tokens and their log-probabilities. A GPU runs a few steps ahead of what has been handed out."""
-        ahead = 4 if self.graph else 0
         queued: deque[tuple[Tensor, Tensor, torch.cuda.Event | None]] = deque()
-        for left in reversed(range(self.sampling.max_new_tokens)):
-            (self.graph.replay if self.graph else self.step)()
-            token, logprob = (x.to("cpu", non_blocking=ahead > 0, copy=True) for x in (self.token, self.logprob))
-            queued.append((token, logprob, torch.cuda.current_stream().record_event() if ahead else None))
-            while len(queued) > min(ahead, left):
+        newest, self.compiled = self.token[0].tolist(), False
+        for index in range(self.sampling.max_new_tokens):
+            if index == 1:
+                self.speed_up()
+            replays = index > 0 and self.graph is not None
+            if replays and self.graph:
+                self.graph.replay()
+                self.cache.length += 1
+            else:
+                self.step(self.stepper if index else self.model)
+            self.steps_taken += 1
+            token, logprob = (x.to("cpu", non_blocking=replays, copy=True) for x in (self.token, self.logprob))
+            queued.append((token, logprob, torch.cuda.current_stream().record_event() if replays else None))
+            while len(queued) > (min(4, self.sampling.max_new_tokens - 1 - index) if replays else 0):
                 token, logprob, copied = queued.popleft()
                 if copied:
                     copied.synchronize()
+                self.fed += newest
+                newest = token[0].tolist()
                 yield token[:, 0].tolist(), logprob[:, 0].tolist()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from triton import cdiv, next_power_of_2
 
 from nanopause.decode import kernels
-from nanopause.decode.cache import Cache, Layer, Ring
+from nanopause.decode.cache import Cache, Layer, Ring, positions_held
 from nanopause.decode.twins import shallow_copy, why_no_twin
 from nanopause.devices.kernel_checks import failure, relative_error
 from nanopause.errors import say
@@ -139,7 +139,7 @@ def kernel_error(model: GPT, batch: int, capacity: int, dtype: torch.dtype) -> f
         streams = x.to(dtype), None if state is None else state.to(dtype)
         results = []
         for forward in (fused_block, Block.forward):
-            ring = replace(layer[0], k=k.clone(), v=v.clone(), filled=size)
+            ring = replace(layer[0], k=k.clone(), v=v.clone(), held=positions_held(span.position[0], size, size))
             output = forward(cast, *streams, rope, span, Layer([ring]))
             change = output - streams[0][-len(output) :] if dtype == torch.float32 else output
             results.append([change, ring.k[:, :, (capacity - 1) % size], ring.v[:, :, (capacity - 1) % size]])
@@ -173,6 +173,6 @@ def draw_error(plain: Callable[..., Tensor], vocab_size: int, device: torch.devi
 
 def checked_draw(plain: Callable[..., Tensor], vocab_size: int, device: torch.device) -> Any:
     if reason := failure(partial(draw_error, plain, vocab_size, device), 0):
-        say(f"sampling with the plain draw of decoder.py, not its kernel: {reason}")
+        say(f"sampling with the plain draw of sampling.py, not its kernel: {reason}")
         return plain
     return draw

@@ -2,22 +2,28 @@
 
 import codecs
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from nanopause import source
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.decode.cache import Cache, prefill
-from nanopause.decode.decoder import Decoder, Sampling
+from nanopause.decode.decoder import Decoder
+from nanopause.decode.sampling import Sampling
+from nanopause.decode.thin import aligned
 from nanopause.devices.device import open_device
 from nanopause.devices.hardware import choose_speed
 from nanopause.devices.kernel_checks import LOW_PRECISIONS, relative_error
 from nanopause.errors import UserError, say
 from nanopause.model import GPT
 from nanopause.runs.checkpoint import open_checkpoint
+
+IDLE: WeakKeyDictionary[GPT, Decoder] = WeakKeyDictionary()  # a decoder goes when its model does
 
 
 @dataclass
@@ -57,20 +63,18 @@ def load(run: str | Path, device: str = "auto", precision: str = "auto") -> tupl
             "positions may meet only in `attend`, and `python bench.py fork` says more"
         )
     dtype = torch.float32 if choose_speed(where, precision, False)[0] == "fp32" else torch.bfloat16
+    model.keeps_fp32 = precision == "fp32"  # type: ignore[assignment]  # asked for by name, so a decoder packs nothing
+    if where.type == "cuda":
+        (model.head or model).matmul = aligned
     return for_inference(model, dtype).to(where), checkpoint.tokenizer()
 
 
-def stream(
-    model: GPT, tokenizer: Tokenizer, samples: list[Sample], sampling: Sampling, fast: bool | None = None
-) -> Iterator[None]:
-    """Extend the samples as one batch, pausing after each step. Each ends on its own, and no character is split."""
-    prompts = [[tokenizer.eot, *tokenizer.encode(sample.prompt)] for sample in samples]
-    decoder = Decoder(model, tokenizer, len(prompts), max(map(len, prompts)) + sampling.max_new_tokens, sampling, fast)
-    decoder.prefill(prompts)
+def stream_tokens(decoder: Decoder, tokenizer: Tokenizer, samples: list[Sample]) -> Iterator[None]:
+    """Extend the samples from a prefilled decoder, pausing after each step. No character is split."""
     running = {row: codecs.getincrementaldecoder("utf-8")("replace") for row in range(len(samples))}
     for step, (tokens, logprobs) in enumerate(decoder.steps(), 1):
         for row, characters in list(running.items()):
-            ends = tokens[row] in tokenizer.stops or step == sampling.max_new_tokens
+            ends = tokens[row] in tokenizer.stops or step == decoder.sampling.max_new_tokens
             samples[row].text += characters.decode(tokenizer.decode_bytes([tokens[row]]), final=ends)
             samples[row].tokens.append(tokens[row])
             samples[row].logprobs.append(logprobs[row])
@@ -81,11 +85,57 @@ def stream(
             return
 
 
+@contextmanager
+def decoder_for(
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    fast: bool | None = None,
+    quantize: str | None = None,
+    exact: bool = False,
+) -> Iterator[Decoder]:
+    """The model's decoder from its last call, with its packed weights and its graph, prefilled with these prompts."""
+    sizes = len(prompts), max(map(len, prompts)) + sampling.max_new_tokens
+    decoder, wanted = IDLE.pop(model, None), (model.embed.weight.device, fast, quantize, exact)
+    if decoder and (decoder.device, decoder.fast, decoder.quantize, decoder.exact) == wanted:
+        decoder.reuse(model, tokenizer, *sizes, sampling)
+    else:
+        decoder = Decoder(model, tokenizer, *sizes, sampling, fast, quantize, exact)
+    decoder.prefill(prompts)
+    try:
+        yield decoder
+    finally:
+        IDLE[model] = decoder
+
+
+def stream(
+    model: GPT,
+    tokenizer: Tokenizer,
+    samples: list[Sample],
+    sampling: Sampling,
+    fast: bool | None = None,
+    quantize: str | None = None,
+    exact: bool = False,
+) -> Iterator[None]:
+    """Extend the samples as one batch, pausing after each step."""
+    prompts = [[tokenizer.eot, *tokenizer.encode(sample.prompt)] for sample in samples]
+    with decoder_for(model, tokenizer, prompts, sampling, fast, quantize, exact) as decoder:
+        yield from stream_tokens(decoder, tokenizer, samples)
+
+
 def generate(
-    model: GPT, tokenizer: Tokenizer, prompts: str | list[str], num_samples: int = 1, **sampling: Any
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompts: str | list[str],
+    num_samples: int = 1,
+    compile: bool | None = None,
+    quantize: str | None = None,
+    **sampling: Any,
 ) -> list[Sample]:
     """`num_samples` samples of each prompt. `sampling` is max_new_tokens, temperature, top_k, top_p and seed."""
     samples = [Sample(p) for p in ([prompts] if isinstance(prompts, str) else prompts) for _ in range(num_samples)]
-    for _ in stream(model, tokenizer, samples, Sampling(**sampling)) if samples else ():
-        pass
+    if samples:
+        for _ in stream(model, tokenizer, samples, Sampling(**sampling), compile, quantize):
+            pass
     return samples

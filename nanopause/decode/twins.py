@@ -18,6 +18,7 @@ def shallow_copy(module: M) -> M:
     other = copy.copy(module)
     other._modules = {name: child if child is None else shallow_copy(child) for name, child in module._modules.items()}
     other._compiled_call_impl = None  # it would call the original
+    vars(other).pop("losses", None)
     if getattr(vars(other).get("forward"), "func", None) in (recomputed, in_fp32):
         del vars(other)["forward"]
     return other

@@ -1,0 +1,54 @@
+"""The model's own forward, made quick for steps of one token. The caller's model is not touched."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from nanopause.decode.cache import Cache
+from nanopause.decode.thin import Copies, reduced, thin_attention
+from nanopause.decode.twins import shallow_copy
+from nanopause.model import GPT, Attention, Linear
+from nanopause.train_kernels import Span, linear
+
+
+def call(block: nn.Module, *arguments: Any, **keys: Any) -> Any:
+    return block._call_impl(*arguments, **keys)
+
+
+@cache
+def compiled_call(on_gpu: bool) -> Callable[..., Any]:
+    """One for all blocks of all models, so that like blocks share a graph."""
+    torch._dynamo.config.recompile_limit = 256
+    options = {"coordinate_descent_tuning": True} if on_gpu else {"cpp.enable_floating_point_contract_flag": "fast"}
+    return torch.compile(call, dynamic=False, options={"size_asserts": False, **options})  # type: ignore[dict-item]
+
+
+def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool) -> GPT:
+    stepper = shallow_copy(model)
+    for name, module in stepper.named_modules():
+        if type(module) is nn.Linear:  # a fork's
+            module.__class__, module.matmul = Linear, linear  # type: ignore[assignment]
+        if isinstance(module, Linear):
+            module.matmul = copies.leaf(name, module.weight) if copies else reduced
+        elif isinstance(module, Attention) and compile:
+            module.attend = thin_attention
+    if copies and not stepper.head:
+        stepper.matmul = copies.leaf("embed", stepper.embed.weight)
+    if compile:
+        for block in stepper.blocks:
+            block._compiled_call_impl = partial(compiled_call(stepper.embed.weight.is_cuda), block)
+    return stepper
+
+
+def advance_for_compiled(cache: Cache) -> Span:
+    """Take one position. The sizes that vary are marked, so that no position or prompt is compiled anew."""
+    span = cache.advance(1)
+    for ring in chain(*cache.layers):
+        torch._dynamo.maybe_mark_dynamic(ring.held, 0)
+        torch._dynamo.maybe_mark_dynamic(ring.k, 2)
+        torch._dynamo.maybe_mark_dynamic(ring.v, 2)
+    return span
