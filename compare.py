@@ -1,180 +1,153 @@
 """Does the pause pay here? Run the paper's experiment at your size, alone or under torchrun.
 
-    python compare.py config/small_21m.py --out out/compare --seeds 0,1
+    python compare.py config/small_21m.py --out out/compare --seeds 0,1,2
     python compare.py config/small_21m.py --out out/compare --plan             # the runs and their cost, no more
     python compare.py --out out/mine --arm "token: pause_start=0.425 pause_from_token=True"
+    python compare.py --out out/tuned --sweep lr=0.005,0.01,0.02 --confirm_seeds 1,2,3
     python compare.py --out out/mine --only control_seed0                      # or a number from the plan
-    python compare.py --out out/report --report out/a out/b out/c              # any finished runs
+    python compare.py --out out/report --report out/a out/b out/c              # any runs, finished or not
 
 It takes train.py's configs and flags. The same command again resumes.
 """
 
-import dataclasses
 import gc
 import json
-import re
-import shlex
+import math
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+from nanopause.comparison.design import Design, Keys, parse_arm, parse_sweeps, schedule_arms
+from nanopause.comparison.figure import draw
+from nanopause.comparison.plan import Job, branch_point, check_epochs, describe, make_plan
+from nanopause.comparison.records import DIVERGED
+from nanopause.comparison.report import make_report, read_runs
+from nanopause.comparison.text import as_markdown, as_rows
 from nanopause.configurator import fill, parse_flags, read_configs
 from nanopause.data.dataset import Dataset
 from nanopause.devices.hardware import Hardware
 from nanopause.devices.ranks import on_first_rank, rank
-from nanopause.errors import UserError, say, script
-from nanopause.evaluation.figure import draw
-from nanopause.evaluation.report import Report, read_arms
-from nanopause.evaluation.tables import markdown
+from nanopause.errors import Diverged, UserError, say, script
 from nanopause.files import write_text
-from nanopause.model import PAUSE_KEYS, Config
-from nanopause.runs.checkpoint import saved_steps, step_folder
-from nanopause.runs.record import FREE_KEYS, SCHEDULE_KEYS, differences
+from nanopause.model import Config
 from nanopause.train import Settings, configure, train
+
+DEFAULTS = asdict(Config()) | asdict(Settings())  # for the keys that an older run's record lacks
 
 
 @dataclass(frozen=True)
 class Options:
     schedules: list[float] | None = None  # values of pause_start; None: 0, 0.425 and 0.75, unless you name arms
     with_shared_ffn: bool = True  # run each schedule with the shared FFN too
-    arm: list[str] = dataclasses.field(default_factory=list)  # "NAME: key=value key=value"; repeat it for more
+    arm: list[str] = field(default_factory=list)  # "NAME: key=value key=value"; repeat it for more
     longer: float = 1.5  # the longer control's steps over the control's
     seeds: list[int] | None = None  # None: just --seed
-    control_seeds: list[int] = dataclasses.field(default_factory=list)  # more seeds of the control alone, for the noise
+    control_seeds: list[int] = field(default_factory=list)  # more seeds of the control alone, for its spread
+    sweep: list[str] = field(default_factory=list)  # KEY=A,B,C: every arm at every value; repeat it for more keys
+    confirm_seeds: list[int] = field(default_factory=list)  # after the sweep, these seeds at each arm's best values
+    once: list[str] = field(default_factory=list)  # arms to run on the first seed only, at the control's best values
     plan: bool = False  # print the plan and stop
-    only: str | None = None  # train this one run, by name or number, as in a job array
-    report: list[Path] = dataclasses.field(default_factory=list)  # train nothing, and report on these run folders
+    only: str | None = None  # train just this run or this arm, by name or number, as in a job array
+    report: list[Path] = field(default_factory=list)  # train nothing, and report on these runs or comparisons
     json: bool = False
 
 
-@dataclass
-class Job:
-    settings: Settings
-    config: Config
-    data: Dataset
-    control: "Job | None" = None  # the run that it branches from
-    start: int = 0  # at this step
-
-    @property
-    def out(self) -> Path:
-        return Path(self.settings.out)
-
-    @property
-    def epochs(self) -> float:
-        return self.settings.epochs(self.data, self.config.seq_len)
-
-    @property
-    def keys(self) -> dict[str, Any]:
-        return asdict(self.config) | asdict(self.settings)
-
-
-def arms_of(options: Options, steps: int) -> dict[str, dict[str, Any]]:
-    """Each arm's overrides. The control comes first."""
-    if round(options.longer * steps) <= steps:
+def design_of(options: Options, base: Settings) -> Design:
+    longer = round(options.longer * base.steps)
+    if longer <= base.steps:
         raise UserError(f"--longer={options.longer} makes the longer control no longer: raise it, or steps")
-    arms: dict[str, dict[str, Any]] = {"control": {}, "control_long": {"steps": round(options.longer * steps)}}
-    default: list[float] = [] if options.arm else [0, 0.425, 0.75]
-    for shared in (False, True)[: 1 + options.with_shared_ffn]:
-        for start in default if options.schedules is None else options.schedules:
-            name = f"switch_{int(round(100 * start, 6))}" if start else "full"
-            arms[name + "_shared" * shared] = {"pause_start": start, "shared_ffn": shared}
+    schedules = options.schedules
+    if schedules is None:
+        schedules = [] if options.arm else [0, 0.425, 0.75]
+    arms = {"control": {}, "control_long": {"steps": longer}} | schedule_arms(schedules, options.with_shared_ffn)
     for text in options.arm:
-        name, _, overrides = text.partition(":")
-        if not re.fullmatch(r"\w[\w.-]*", name) or name in arms or not overrides.strip():
-            raise UserError(f'an arm needs a new name and overrides, as in --arm "late: pause_start=0.9", not "{text}"')
-        flags = ["--" + word.removeprefix("--") for word in shlex.split(overrides)]
-        arms[name] = parse_flags(None, Config, Settings, argv=flags)[1]
-        if fixed := arms[name].keys() & {"data", "seq_len", "batch_tokens", "eval_tokens", "seed", "out"}:
-            raise UserError(f"arm {name} sets {', '.join(fixed)}, which all arms must share: make it a plain flag")
-        if arms[name].keys() & set(PAUSE_KEYS) and "pause_start" not in arms[name]:
-            raise UserError(f"arm {name} starts from the control and would never use the pause: add pause_start to it")
-    return arms
+        name, overrides = parse_arm(text, list(arms), [Config, Settings])
+        arms[name] = overrides
+    points = parse_sweeps(options.sweep, [Config, Settings])
+    once = ",".join(options.once).replace(",", " ").split()
+    return Design(arms, points, options.seeds or [base.seed], options.control_seeds, options.confirm_seeds, once)
 
 
-def make_plan(values: dict[str, Any], options: Options) -> list[Job]:
+def shared_values(values: Keys, design: Design) -> tuple[Keys, Dataset]:
+    """What all runs start from: the control's settings, with its choice of precision and compiling, and its data."""
     if values.get("resume_from"):
         raise UserError("compare.py does its own branching: use --init_from to start every run from a checkpoint")
-    base, jobs = fill(Settings, values), []
-    seeds, arms = options.seeds or [base.seed], arms_of(options, base.steps)
-    for seed in dict.fromkeys(seeds + options.control_seeds):
-        family: list[Job] = []
-        for name, overrides in arms.items() if seed in seeds else [("control", {})]:
-            place = dict(seed=seed, out=str(Path(base.out, f"{name}_seed{seed}")))
-            job = Job(*configure(values | {"pause_start": 1.0} | overrides | place))
-            for other in family:
-                if not differences(other.keys, job.keys, FREE_KEYS):
-                    raise UserError(f"{job.out.name} is the same run as {other.out.name}: drop it or change it")
-            if family:
-                control, may_differ = family[0], {*FREE_KEYS, *SCHEDULE_KEYS, *PAUSE_KEYS}
-                if not differences(control.keys, job.keys, may_differ):
-                    job.control = control
-                    job.start = min(job.settings.steps - 1, control.settings.shared_steps(job.settings))
-                    pinned = sorted({*control.settings.save_at, job.start} - {0})
-                    control.settings = replace(control.settings, save_at=pinned)
-            family.append(job)
-        jobs += family
-    if min(job.epochs for job in jobs) <= 1 < (most := max(job.epochs for job in jobs)):
-        raise UserError(
-            f"only some runs would repeat data (the longest makes {most:.2f} epochs), which would count against them: "
-            f"prepare more, or use --steps={int(base.steps / most)} or fewer"
-        )
-    return jobs
+    values = values | {"pause_start": 1.0}
+    out, begun = Path(values["out"]), []  # a comparison that has begun keeps the choice that it made then
+    for arm, overrides in design.arms.items():
+        if overrides.keys().isdisjoint({"precision", "compile"}):
+            begun += sorted([*out.glob(f"{arm}_seed*/run.json"), *out.glob(f"{arm}@*/run.json")])
+    folder = begun[0].parent if begun else out / "control"
+    control, _, data = configure(values | design.points[0] | {"out": str(folder)})
+    return values | {"precision": control.precision, "compile": control.compile}, data
 
 
-def describe(jobs: list[Job]) -> str:
-    control = jobs[0].settings.flops(jobs[0].config)
-    costs = [job.settings.flops(job.config, job.start) for job in jobs]
-    columns = {
-        "Number": [str(index) for index in range(len(jobs))],
-        "Run": [job.out.name for job in jobs],
-        "From": [f"{job.control.out.name}, step {job.start}" if job.control and job.start else "" for job in jobs],
-        "Steps to train": [str(job.settings.steps - job.start) for job in jobs],
-        "Epochs": [f"{job.epochs:.2f}" for job in jobs],
-        "Cost": [f"{cost / control:.2f}" for cost in costs],
-    }
-    return f"{markdown(columns)}\nIn all {sum(costs):.2e} FLOPs, {sum(costs) / control:.2f} times the control's.\n"
-
-
-def branch_point(job: Job) -> str | None:
-    """The control's latest checkpoint that this job can go on from."""
-    if not job.control or not job.start or saved_steps(job.out):
-        return None
-    steps = saved_steps(job.control.out)
-    if max(steps, default=0) < job.start:
-        raise UserError(
-            f"{job.out.name} branches from step {job.start} of its control: run --only={job.control.out.name} first"
-        )
-    usable = [step for step in steps if step <= job.start]  # an arm that was added later may have to start further back
-    return str(step_folder(job.control.out, usable[-1])) if usable else None
-
-
-def run_jobs(jobs: list[Job]) -> bool:
-    started = time.monotonic()
-    for job in jobs:
-        settings = replace(job.settings, resume_from=on_first_rank(partial(branch_point, job)))
-        if settings.max_minutes:  # is for the whole comparison
-            settings = replace(
-                settings, max_minutes=max(1e-9, settings.max_minutes - (time.monotonic() - started) / 60)
-            )
-        say(f"\n{job.out.name}")
-        if not train(settings, job.config, job.data):
-            return False
+def run_job(job: Job, data: Dataset, deadline: float, may_diverge: bool) -> bool:
+    """Returns False if it was asked to stop."""
+    say(f"\n{job.out.name}")
+    if job.diverged:
+        say(f"it diverged: to try it again, remove {job.out / DIVERGED}")
+        return True
+    settings = replace(job.settings, resume_from=on_first_rank(partial(branch_point, job)))
+    if settings.max_minutes:  # is for the whole comparison
+        settings = replace(settings, max_minutes=max(1e-9, (deadline - time.monotonic()) / 60))
+    try:
+        return train(settings, job.config, data)
+    except Diverged as error:
+        if not may_diverge:
+            raise
+        say("it diverged, so the sweep goes on without it")  # a rate that is too high is one of a sweep's results
+        on_first_rank(partial(write_text, job.out / DIVERGED, f"{error}\n"))
+        return True
+    finally:
         gc.collect()
-    return True
+
+
+def run_comparison(values: Keys, options: Options) -> list[Path]:
+    """Train what is asked for. Returns every run's folder, or none if there is to be no report yet."""
+    base = fill(Settings, values)
+    deadline = time.monotonic() + 60 * (base.max_minutes or math.inf)
+    design = design_of(options, base)
+    values, data = shared_values(values, design)
+    plan = partial(make_plan, design, values, configure, DEFAULTS)
+    jobs = plan()
+    check_epochs(jobs, data)
+    if options.plan and rank() == 0 and not options.json:
+        print(describe(jobs, data))
+    else:
+        say(describe(jobs, data))
+
+    chosen = [number for number, job in enumerate(jobs) if options.only in (None, str(number), *job.names)]
+    if not chosen:
+        raise UserError(f"the plan has no run {options.only}: give a name or a number from it")
+    if options.plan:
+        return []
+    swept = design.sweep() if options.sweep else []
+    for number in chosen:
+        if jobs[number].waits:
+            jobs = plan()
+        if jobs[number].waits:
+            reason = f"{jobs[number].out.name} waits for the sweep's result: finish the sweep's runs first"
+            if number == chosen[0]:
+                raise UserError(reason)
+            say(reason)
+            return []
+        if not run_job(jobs[number], data, deadline, may_diverge=jobs[number].trial in swept):
+            return []
+    return [] if options.only else [job.out for job in jobs]
 
 
 def write_report(folders: list[Path], out: Path, as_json: bool) -> None:
-    report = Report(read_arms(folders))
+    report = make_report(read_runs(folders, DEFAULTS))
+    text, lines = as_markdown(report), "\n".join(map(json.dumps, as_rows(report)))
     out.mkdir(parents=True, exist_ok=True)
-    lines = "\n".join(json.dumps(row) for row in [*report.rows, {"verdict": report.verdict()}])
-    write_text(out / "report.md", f"{report}\n")
+    write_text(out / "report.md", f"{text}\n")
     write_text(out / "report.jsonl", f"{lines}\n")
     if find_spec("matplotlib"):
         draw(report, out / "report.png")
-    print(lines if as_json else f"\n{report}")
+    print(lines if as_json else f"\n{text}")
 
 
 @script
@@ -185,24 +158,8 @@ def main() -> None:
         raise UserError("name a folder for the comparison: python compare.py [CONFIG...] --out DIR")
     if not find_spec("matplotlib"):
         say('there will be no figure: for one, run pip install ".[plot]" in a nanopause clone')
-    folders = options.report
-    if not folders:
-        jobs = make_plan(read_configs(files, Config, Settings) | flags, options)
-        if options.plan and rank() == 0 and not options.json:
-            print(describe(jobs))
-        else:
-            say(describe(jobs))
-        chosen = [
-            job
-            for i, job in enumerate(jobs)
-            if options.only in (None, str(i), job.out.name, job.out.name.rpartition("_seed")[0])
-        ]
-        if not chosen:
-            raise UserError(f"the plan has no run {options.only}: give a name or a number from it")
-        if options.plan or not run_jobs(chosen) or options.only:
-            return
-        folders = [job.out for job in jobs]
-    if rank() == 0:
+    folders = options.report or run_comparison(read_configs(files, Config, Settings) | flags, options)
+    if folders and rank() == 0:
         write_report(folders, Path(flags["out"]), options.json)
 
 

@@ -1,0 +1,1 @@
+"""A comparison: which runs to train, and what their logs say about each arm against the control."""
