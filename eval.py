@@ -3,6 +3,7 @@
 python eval.py out/demo                                  # loss and bits per byte on its own validation tokens
 python eval.py out/demo --data data/other --eval_tokens 1e6
 python eval.py out/demo --text book.txt
+python eval.py out/pause --against out/control           # where the gain comes from; --html FILE shows it
 python eval.py out/demo --core data/core --download      # DCLM CORE
 python eval.py out/demo --lm_eval arc_easy,piqa
 python eval.py out/demo --embedding                      # what predict_embedding has learnt
@@ -17,7 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanopause.configurator import fill, parse_flags
+from nanopause.configurator import PathName, fill, parse_flags
 from nanopause.data.dataset import Dataset, open_dataset
 from nanopause.data.encode import Piece, cut, encode_all
 from nanopause.data.readers import kind_of, read_text
@@ -26,8 +27,10 @@ from nanopause.decode.generation import load
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.devices.ranks import on_first_rank, rank
 from nanopause.errors import UserError, require, say, script
-from nanopause.evaluation import core, embedding
+from nanopause.evaluation import core, embedding, gain, lens, page
 from nanopause.evaluation.loss import score_tokens
+from nanopause.files import write_text
+from nanopause.model import GPT
 from nanopause.runs.checkpoint import Checkpoint, open_checkpoint
 
 Results = Iterator[dict[str, Any]]
@@ -35,8 +38,10 @@ Results = Iterator[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Options:
-    data: str | None = None  # score this data set's validation part; the default is the run's own
+    data: PathName | None = None  # score this data set's validation part; the default is the run's own
     text: Path | None = None  # score a text file of any length, as one document
+    against: Path | None = None  # a control: the gain over it, on --text or --data, and which tokens it is on
+    html: Path | None = None  # with --against: write the text coloured by gain, and each layer's streams, here
     core: Path | None = None  # the folder of a CORE bundle
     lm_eval: str | None = None  # lm-eval's tasks, with commas between
     embedding: bool = False
@@ -44,7 +49,7 @@ class Options:
     micro_batch: int | None = None  # rows at once; None: 8,192 tokens' worth
     encoding: str = "utf-8"  # of --text
     download: bool = False  # fetch nanochat's bundle into --core
-    include_path: str | None = None  # a folder of your own lm-eval task files
+    include_path: PathName | None = None  # a folder of your own lm-eval task files
     max_items: int | None = None  # of each task
     plot: Path | None = None  # for --embedding; None: embedding.png in the folder given
     json: bool = False
@@ -52,17 +57,45 @@ class Options:
     def __post_init__(self) -> None:
         if sum(map(bool, (self.data, self.text, self.core, self.lm_eval, self.embedding))) > 1:
             raise UserError("choose one of --data, --text, --core, --lm_eval and --embedding")
+        if self.against and (self.core or self.lm_eval or self.embedding):
+            raise UserError("--against compares losses: use it alone, or with --text or --data")
+        if self.html and not self.against:
+            raise UserError("--html shows the gain over a control: add --against CONTROL")
         if any(count is not None and count < 1 for count in (self.eval_tokens, self.micro_batch, self.max_items)):
             raise UserError("eval_tokens, micro_batch and max_items must be above 0")
+
+
+def scorer(checkpoint: Checkpoint, hardware: Hardware) -> GPT:
+    return Runtime(hardware, checkpoint.config, training=False).apply(checkpoint.model())
+
+
+def gain_on(
+    data: Dataset, limit: int, rows: int, checkpoint: Checkpoint, options: Options, hardware: Hardware
+) -> dict[str, Any]:
+    assert options.against
+    control = open_checkpoint(options.against)
+    gain.check_comparable(checkpoint, control)
+    models = [scorer(checkpoint, hardware), scorer(control, hardware)]
+    scored = gain.score_both(models[0], models[1], data, limit, rows)
+    result = gain.summary(scored, *gain.token_rates(checkpoint, scored))
+    if options.html and rank() == 0:
+        layers = [lens.by_layer(model, data, limit) for model in models]
+        names = [str(checkpoint.path), str(control.path), str(options.text or options.data or "its validation text")]
+        options.html.parent.mkdir(parents=True, exist_ok=True)
+        write_text(options.html, page.render(names, result, scored, data.tokenizer, *layers))
+        say(f"the page is {options.html}")
+    return result
 
 
 def loss_on(data: Dataset, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
     if len(data.val) < 2:
         raise UserError(f"there is no text to score in {options.text or options.data}")
-    model = Runtime(hardware, checkpoint.config, training=False).apply(checkpoint.model())
-    rows = options.micro_batch or max(1, 8192 // checkpoint.config.seq_len)
-    score = score_tokens(model, data, limit or len(data.val), rows, bar=True)
-    yield dict(loss=score.loss, bpb=score.bpb, tokens=score.tokens)
+    limit, rows = limit or len(data.val), options.micro_batch or max(1, 8192 // checkpoint.config.seq_len)
+    if options.against:
+        yield gain_on(data, limit, rows, checkpoint, options, hardware)
+    else:
+        score = score_tokens(scorer(checkpoint, hardware), data, limit, rows, bar=True)
+        yield dict(loss=score.loss, bpb=score.bpb, tokens=score.tokens)
 
 
 def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
@@ -127,6 +160,11 @@ def on_embedding(checkpoint: Checkpoint, options: Options, hardware: Hardware) -
     say(f"its sorted coordinates are drawn in {options.plot}")
 
 
+def one_line(result: dict[str, Any]) -> str:
+    cells = (f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in result.items())
+    return "  ".join(cells)
+
+
 @script
 def main() -> None:
     runs, flags = parse_flags(__doc__, Options, Hardware)
@@ -136,12 +174,10 @@ def main() -> None:
     options = replace(options, plot=options.plot or Path(runs[0], "embedding.png"))
     measures = {"text": on_text, "core": on_core, "lm_eval": on_harness, "embedding": on_embedding}
     measure = next((measures[key] for key in measures if getattr(options, key)), on_data)
+    show = json.dumps if options.json else gain.as_text if options.against else one_line
     for result in measure(checkpoint, options, hardware):
-        plain = "  ".join(
-            f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in result.items()
-        )
         if rank() == 0:
-            print(json.dumps(result) if options.json else plain, flush=True)
+            print(show(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,12 @@ def describe(model: GPT, tokenizer: Tokenizer) -> dict[str, Any]:
     ids = [i for i, piece in enumerate(tokenizer.pieces) if piece is not None]
     table = model.embed.weight.detach()[ids].float()
     cosines, nearest = F.cosine_similarity(table, vector[None]).topk(min(5, len(ids)))
+    pieces = [tokenizer.decode_bytes([ids[i]]) for i in nearest.tolist()]
     energy = vector.square()
     return dict(
         rms=energy.mean().sqrt().item(),
-        rms_at_start=0.0 if model.config.pause_from_token else 0.02,
-        nearest_tokens=[tokenizer.decode([ids[i]]) or "<end of text>" for i in nearest.tolist()],
+        rms_at_start=0.0 if model.config.pause_from_token or model.config.state_layers else 0.02,
+        nearest_tokens=[piece.decode(errors="replace") or "<end of text>" for piece in pieces],
         nearest_cosines=[round(cosine, 3) for cosine in cosines.tolist()],
         top_10_energy=(energy.topk(min(10, len(energy))).values.sum() / energy.sum()).item(),
         cosine_with_mean=F.cosine_similarity(table.mean(dim=0), vector, dim=0).item(),
