@@ -1,28 +1,23 @@
 """A checkpoint as a Hugging Face folder, which loads without nanopause."""
 
 import json
-import re
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from nanopause import source
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.errors import say
 from nanopause.files import publish
+from nanopause.model import GPT
 from nanopause.runs.checkpoint import Checkpoint
 from nanopause.runs.log import read_log
-from nanopause.runs.tensors import write_tensors
+from nanopause.runs.tensors import Tensors, write_tensors
+from nanopause.serving.check import check_export
+from nanopause.serving.code import exported_code, model_digest
 from nanopause.serving.hf_tokenizer import to_hugging_face
-from nanopause.source import locate
 
-CODE = (
-    "nanopause/serving/configuration_nanopause",
-    "nanopause/serving/modeling_nanopause",
-    "model",
-    "train_kernels",
-    "nanopause/errors",
-)
 MAX_POSITIONS = 32_768  # the model has no limit, but servers size their tables by one
 
 CARD = """---
@@ -32,7 +27,7 @@ tags: [nanopause]
 ---
 # {name}
 
-A base language model from nanopause, {kind} ([arXiv 2609.03807](https://arxiv.org/abs/2609.03807)).
+A language model from nanopause, {kind} ([arXiv 2609.03807](https://arxiv.org/abs/2609.03807)).
 
 | | |
 |---|---|
@@ -54,7 +49,7 @@ def model_card(checkpoint: Checkpoint, name: str, parameters: int, tokenizer: To
     config, facts = checkpoint.config, checkpoint.facts
     figures = {
         "Parameters": f"{parameters:,}",
-        "Shape": f"{config.n_layer} layers of width {config.d_model}, length {config.seq_len}",
+        "Shape": f"{config.n_layer} layers of width {config.d_model}, length {config.context}",
         "Tokenizer": f"{tokenizer.spec['name']}, {tokenizer.vocab_size:,} ids",
     }
     if train := facts["train"]:
@@ -62,8 +57,8 @@ def model_card(checkpoint: Checkpoint, name: str, parameters: int, tokenizer: To
         figures["Compute"] = f"{facts['totals']['flops']:.2e} FLOPs"
         if config.free_pause:
             figures["The pause"] = f"from step {round(train['pause_start'] * train['steps']):,} of {checkpoint.step:,}"
-    if source := facts.get("source") or train.get("init_from"):
-        figures["Started from"] = Path(source).name
+    if origin := facts.get("source") or train.get("init_from"):
+        figures["Started from"] = Path(origin).name
     for entry in read_log(checkpoint.path.parent):
         if entry["step"] == checkpoint.step and "val_loss" in entry:
             figures["Validation"] = f"{entry['val_loss']:.4f} nats a token, {entry['val_bpb']:.4f} bits a byte"
@@ -77,6 +72,9 @@ def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[s
     config = checkpoint.config
     ids = dict(bos_token_id=tokenizer.eot, eos_token_id=list(tokenizer.stops), pad_token_id=tokenizer.eot)
     silent = tokenizer.silent_ids(config.vocab_size)
+    named_tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token"), eot)
+    if tokenizer.chat_template:  # it is rendered with these, and must not see one that it never had
+        named_tokens = dict(eos_token=eot, pad_token=eot) | tokenizer.spec["named_tokens"]
     return {
         "config.json": dict(
             model_type="nanopause",
@@ -86,6 +84,8 @@ def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[s
                 AutoModelForCausalLM="modeling_nanopause.NanopauseForCausalLM",
             ),
             nanopause=asdict(config),
+            stock=source.is_stock(),
+            source_digest=model_digest(),
             dtype="bfloat16",
             vocab_size=config.vocab_size,
             hidden_size=config.d_model,
@@ -93,40 +93,48 @@ def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[s
             num_attention_heads=config.n_head * (1 + config.free_pause),  # as one attention call sees them
             num_key_value_heads=config.n_kv_head,
             head_dim=config.head_dim,
-            max_position_embeddings=max(MAX_POSITIONS, config.seq_len),
+            max_position_embeddings=max(MAX_POSITIONS, config.context),
+            model_max_length=max(MAX_POSITIONS, config.context),  # which vLLM reads first
+            n_positions=config.context,  # and this lm-eval, to cut long inputs
             **ids,
         ),
         "generation_config.json": dict(**ids, use_cache=True, suppress_tokens=silent or None),
         "tokenizer_config.json": dict(
             tokenizer_class="PreTrainedTokenizerFast",
-            **dict.fromkeys(("bos_token", "eos_token", "pad_token"), eot),
+            **named_tokens,
             padding_side="left",
-            split_special_tokens=True,
+            split_special_tokens=not tokenizer.chat_template,  # or the template's own tokens would be split
             clean_up_tokenization_spaces=False,
             model_input_names=["input_ids", "attention_mask"],
         ),
     }
 
 
+def round_to_bf16(model: GPT) -> Tensors:
+    """Round the weights in place, and return all that the export holds. Buffers stay as they are."""
+    tensors = dict(model.named_buffers(remove_duplicate=False))
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        tensors[name] = parameter.data.bfloat16() if parameter.is_floating_point() else parameter.data
+        parameter.data.copy_(tensors[name])
+    return {f"model.{name}": tensor for name, tensor in tensors.items()}
+
+
 def export(checkpoint: Checkpoint, target: Path) -> None:
-    tokenizer, weights = checkpoint.tokenizer(), checkpoint.model().bfloat16().state_dict()
+    tokenizer, model = checkpoint.tokenizer(), checkpoint.model()
     theirs, target = to_hugging_face(tokenizer), target.resolve()
+    parameters = sum(parameter.numel() for parameter in model.parameters())
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export") as scratch:
         staged = Path(scratch, "model")
         staged.mkdir()
-        write_tensors(staged / "model.safetensors", {f"model.{name}": tensor for name, tensor in weights.items()})
+        write_tensors(staged / "model.safetensors", round_to_bf16(model))
         tokenizer.save(staged)  # for importing it again
         theirs.save(str(staged / "tokenizer.json"))
         for name, content in json_files(checkpoint, tokenizer, str(theirs.id_to_token(tokenizer.eot))).items():
             (staged / name).write_text(json.dumps(content, indent=1))
-        modules = "|".join(Path(name).name for name in CODE)
-        for path in (
-            locate(f"{name}.py") for name in CODE
-        ):  # transformers wants its files to import each other relatively
-            code = re.sub(rf"(?m)^from (?:\w+\.)*({modules}) import", r"from .\1 import", path.read_text("utf-8"))
-            (staged / path.name).write_text(code, "utf-8")
-        parameters = sum(tensor.numel() for tensor in weights.values())
+        for name, code in exported_code().items():
+            (staged / name).write_bytes(code)
         (staged / "README.md").write_text(model_card(checkpoint, target.name, parameters, tokenizer), "utf-8")
+        check_export(staged, model)
         publish(staged, target)
-    say(f"{target}: {parameters:,} parameters in bf16, from {checkpoint.path}")
+    say(f"{target}: {parameters:,} parameters in bf16, from {checkpoint.path}, whose logits it gives")
