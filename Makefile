@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-hub test-vllm
+.PHONY: demo gpu test test-hub test-vllm
 
 demo: .venv/.base
 	$(BIN)/python prepare.py
 	$(BIN)/python train.py config/demo.py
 	$(BIN)/python sample.py out/demo --prompt "def " --temperature 0.7 --top_p 0.95 --max_new_tokens 400
+
+gpu: .venv/.gpu
+	$(BIN)/python bench.py accept
 
 test: .venv/.dev
 	$(BIN)/ruff check .
@@ -31,4 +34,8 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv/.gpu: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e ".[flash,fp8,bench]"
 	touch $@

@@ -1,5 +1,7 @@
 """That the benchmark measures the right things. No test here depends on how long anything takes."""
 
+import sys
+
 import pytest
 import torch
 from helpers import TINY, VARIANTS, call, prose, random_model, run, run_json, write_jsonl
@@ -60,10 +62,15 @@ def test_train(tmp_path, monkeypatch):
     assert pause["cost_75"] == pytest.approx(0.75 + 0.25 * control["tokens_per_s"] / pause["tokens_per_s"])
 
 
-def test_decode():
-    rows = run_json("bench", "decode", *QUICK, "--batches=2", "--contexts=40", "--new_tokens=3", "--rounds=1")
-    assert [row["form"] for row in rows] == ["standard", "pause", "shared FFN", "pause, top-p", "transformers"]
-    assert {row["cache_bytes"] for row in rows[:4]} == {2 * 42 * 2 * 2 * 16 * 4}
+def test_decode(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    rows = run_json(
+        "bench", "decode", *QUICK, "--batches=2", "--contexts=40", "--new_tokens=3", "--rounds=1", "--compile=False"
+    )
+    ours = [row for row in rows if "cache_bytes" in row]
+    assert [row["form"] for row in ours] == ["standard", "pause", "shared FFN", "pause, top-p", "pause, int8"]
+    assert {row["cache_bytes"] for row in ours} == {2 * 42 * 2 * 2 * 16 * 4} and ours[1]["vs_transformers"] > 0
+    assert [row["result"][:8] for row in rows if "llama" in row["form"]] == ["skipped:"] * 2
 
 
 def test_prepare(tmp_path, bpe):

@@ -17,10 +17,11 @@ from nanopause.devices.batches import Batch, micro_batch_sizes, micro_batches
 from nanopause.devices.device import has_bf16, mfu, open_device
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.devices.ranks import on_every_rank, world_size
-from nanopause.errors import UserError, first_line, say
+from nanopause.errors import UserError, first_line
 from nanopause.model import GPT, Config
 from nanopause.runs.flops import flops_per_token
 
+MOST_TOKENS = 65_536  # of a timed step on one device: what each of the paper's eight GPUs has
 # In time on B200s: the full pause, and the switch at 42.5% and 75%.
 PAPER_COSTS = {"pause": "1.57, 1.33, 1.14", "shared FFN": "1.35, 1.20, 1.09", "pause, window": "1.22 x the pause"}
 
@@ -80,9 +81,11 @@ def build(name: str, config: Config, trainer: Trainer, runtime: Runtime) -> Form
 def best_step(form: Form, trainer: Trainer, options: Options, device: torch.device) -> tuple[Callable[[], Any], Row]:
     """A step at the micro-batch that suits this form best, and what was seen in choosing it."""
     possible = micro_batch_sizes(trainer.batch_tokens, form.config.seq_len, trainer.micro_batch)
-    rows = trainer.batch_tokens // form.config.seq_len // world_size()
+    rows = min(trainer.batch_tokens // world_size(), MOST_TOKENS) // form.config.seq_len
+    # A GPU does best at the largest size that fits. A CPU may do better at one that stays in its cache.
+    sizes = possible if device.type == "cuda" else [size for size in possible if 4 * size >= possible[0]][:3]
     found = []
-    for size in options.micro_batches or [size for size in possible if 4 * size >= possible[0]][:3]:
+    for size in options.micro_batches or sizes:
         batches = random_batches(form.config, size, max(1, rows // size), device)
         step = partial(trainer.take_step, form.model, form.optimizers, batches, 0.01)
         start_afresh(device)
@@ -95,13 +98,15 @@ def best_step(form: Form, trainer: Trainer, options: Options, device: torch.devi
             continue
         row = dict(micro_batch=size, tokens=tokens, peak_gib=peak_gib(device), first_call_s=first_call)
         found.append((rate, step, row))
+        if device.type == "cuda" and not options.micro_batches:
+            break
     if not found:
         raise UserError("out of memory at every micro-batch")
     return max(found, key=lambda choice: choice[0])[1:]
 
 
-def runtimes_for(config: Config, hardware: Hardware, options: Options) -> Iterator[Runtime]:
-    """Compiled, unless that was turned off: a benchmark stands for a long run."""
+def runtimes_for(config: Config, hardware: Hardware, options: Options) -> Iterator[Runtime | Row]:
+    """Compiled, unless that was turned off: a benchmark stands for a long run. A row says why one is missing."""
     device = open_device(hardware.device)
     offered = ["bf16", "fp8", "mxfp8"] if device.type == "cuda" else ["fp32", "bf16"] if has_bf16(device) else ["fp32"]
     for precision in options.precisions or offered:
@@ -110,7 +115,7 @@ def runtimes_for(config: Config, hardware: Hardware, options: Options) -> Iterat
         except UserError as error:
             if options.precisions:
                 raise
-            say(f"no {precision}: {error}")
+            yield dict(precision=precision, result=f"skipped: {error}")
 
 
 def time_forms(
@@ -141,7 +146,9 @@ def time_forms(
 
 
 def bench_train(config: Config, hardware: Hardware, trainer: Trainer, options: Options) -> Iterator[Row]:
-    runtimes = list(runtimes_for(config, hardware, options))
+    offered = list(runtimes_for(config, hardware, options))
+    runtimes = [runtime for runtime in offered if isinstance(runtime, Runtime)]
+    yield from (row for row in offered if isinstance(row, dict))
     plain = [runtime for runtime in runtimes if runtime.precision in ("fp32", "bf16") and options.baselines]
     wanted = [(name, runtime) for runtime in plain for name in ("transformers, all full", "transformers, sliding")]
     wanted += [(name, runtime) for runtime in runtimes for name in variants(config)]

@@ -36,13 +36,15 @@ class Sample:
 
 @torch.no_grad()
 def cache_error(model: GPT, length: int = 12) -> float:
-    """How far a prefill and a few cached steps are from the full forward."""
+    """How far a prefill and cached steps are from the full forward, for two prompts of unequal length."""
     length = min(length, model.config.seq_len)
-    tokens = (torch.arange(length, device=model.embed.weight.device)[None] * 7919 + 13) % model.config.vocab_size
-    cache, cached = Cache(model.eval(), 1), length // 2
-    prefill(model, tokens[:, :cached], cache)
-    steps = [model(token, cache=cache) for token in tokens[:, cached:].split(1, dim=1)]
-    return relative_error(torch.cat(steps, dim=1), model(tokens)[:, cached:])
+    tokens = [(7919 * i + 13) % model.config.vocab_size for i in range(length)]
+    rows, steps = [tokens, tokens[length // 4 :]], max(1, length // 2)
+    cache = Cache(model.eval(), 2)
+    padded = cache.start(rows)
+    prefill(model, padded[:, :-steps], cache)
+    cached = torch.cat([model(token, cache=cache) for token in padded[:, -steps:].split(1, dim=1)], dim=1)
+    return relative_error(cached, torch.cat([model(padded.new_tensor([row]))[:, -steps:] for row in rows]))
 
 
 def for_inference(model: GPT, dtype: torch.dtype) -> GPT:
