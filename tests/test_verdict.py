@@ -205,6 +205,22 @@ def test_with_no_true_gain_at_most_5_percent_of_reports_say_pays_and_a_clear_gai
     assert sum(" pays" in verdict(simulated(rng, clear, **design)) for _ in range(20)) >= 18
 
 
+@pytest.mark.parametrize("fresh_seeds", [3, 6])
+def test_a_control_whose_best_rate_was_missed_by_bad_luck_rarely_makes_an_arm_pay(fresh_seeds):
+    """Both sides' best rates are truly level. The control is noisy, and its other rates are only a little worse."""
+    rng = np.random.default_rng(0)
+
+    def pays():
+        runs = []
+        for name, start, levels, noise in (("control", 1, [1.5, 0, 1.5, 1.5], 1), ("arm", 0, [0, 9, 9, 9], 0.3)):
+            losses = 3 + 0.01 * rng.normal(levels, noise, (1 + fresh_seeds, 4))
+            trials = [(0, lr) for lr in range(4)] + [(1 + seed, int(losses[0].argmin())) for seed in range(fresh_seeds)]
+            runs += [fake(f"{name}@lr={lr}", losses[s, lr], s, lr=lr, steps=2, pause_start=start) for s, lr in trials]
+        return " pays" in verdict(make_report(runs))
+
+    assert sum(pays() for _ in range(400)) <= 20
+
+
 def test_picking_the_best_and_adding_arms_each_widen_the_interval():
     def width(more):
         report = make_report(family("control", 3.0) + family("pause@lr=1", 2.9, pause_start=0, lr=1) + more)

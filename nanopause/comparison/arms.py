@@ -1,5 +1,6 @@
 """Runs sorted into arms, each with the settings that a sweep tried and the best of them."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -38,6 +39,12 @@ class Arm:
     def runs(self) -> Seeds:
         """Those at the best point."""
         return min(self.tried, key=self.sweep_loss)
+
+    @property
+    def lead(self) -> float:
+        """How far the best point was below the next best, on the sweep's seeds."""
+        others = [self.sweep_loss(runs) for runs in self.tried if runs is not self.runs]
+        return min(others, default=math.inf) - self.sweep_loss(self.runs)
 
     @property
     def first(self) -> Run:

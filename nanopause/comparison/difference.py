@@ -8,6 +8,7 @@ document cancels the luck that they share and leaves the line's own error in the
 import math
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,10 +29,10 @@ class Line:
 class Pairing:
     """An arm's runs and the control's on the same seeds."""
 
+    arm: Arm
+    control: Arm
     mine: Seeds
     theirs: Seeds
-    picks: int  # how many settings each side's best was picked from, at most
-    fresh: bool  # whether it was picked on other seeds
 
     @property
     def gap(self) -> float:
@@ -39,6 +40,12 @@ class Pairing:
 
     def ratio(self, cost: str) -> float:
         return fmean(self.mine[seed].cost(cost) / self.theirs[seed].cost(cost) for seed in self.mine)
+
+
+class Term(NamedTuple):
+    weight: float
+    arm: Arm
+    runs: Seeds
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ def pair(arm: Arm, control: Arm, longer: Arm | None = None) -> Pairing:
     fresh = shared.difference(*(side.sweep_seeds for side in sides))
     seeds = sorted(fresh if len(fresh) >= 2 else shared)
     mine, theirs = ({seed: side[seed] for seed in seeds} for side in (runs, control.runs))
-    return Pairing(mine, theirs, max(len(side.tried) for side in sides), fresh.issuperset(seeds))
+    return Pairing(arm, control, mine, theirs)
 
 
 def fit_line(control: Arm, longer: Arm | None) -> Line | None:
@@ -81,25 +88,42 @@ def steepest_slope(control: Seeds) -> float:
     return -max(0.0, fmean(falls))
 
 
-def margin_of(terms: list[tuple[float, Seeds]], pairing: Pairing, risk: float) -> tuple[float, list[str]]:
-    """The margin of a weighted sum of losses, and what it was measured over.
-
-    The best of several settings is flattered by luck, so they share the risk. Fresh seeds are free of that luck, but
-    the validation text is the one that the best was picked on.
-    """
-    seeds, shared_risk = list(pairing.mine), risk / pairing.picks
-    sums = np.array([sum(weight * runs[seed].loss for weight, runs in terms) for seed in seeds])
-    margins = {"seeds": seed_margin(sums, risk if pairing.fresh else shared_risk)}
-    scored = [(weight, runs[seed].pieces) for weight, runs in terms for seed in seeds]
+def margins_of(terms: list[Term], seeds: list[int], seed_risk: float, text_risk: float) -> dict[str, float]:
+    """The margin of a weighted sum of losses from each source of error that can be measured."""
+    sums = np.array([sum(term.weight * term.runs[seed].loss for term in terms) for seed in seeds])
+    margins = {"seeds": seed_margin(sums, seed_risk)}
+    scored = [(term.weight, term.runs[seed].pieces) for term in terms for seed in seeds]
     saved = [(weight, pieces) for weight, pieces in scored if pieces is not None]
     if len(saved) == len(scored) and len({pieces["tokens"].tobytes() for _, pieces in saved}) == 1:
         layout = saved[0][1]
         unit, numbers = choose_units(layout["document"], layout["row"], layout["tokens"])
         nats = sum(weight * pieces["nats"] for weight, pieces in saved) / len(seeds)
-        margins[unit] = text_margin(np.bincount(numbers, nats), np.bincount(numbers, layout["tokens"]), shared_risk)
+        margins[unit] = text_margin(np.bincount(numbers, nats), np.bincount(numbers, layout["tokens"]), text_risk)
+    return {source: margin for source, margin in margins.items() if margin is not None}
+
+
+def reach_of(terms: list[Term], seeds: list[int], risk: float) -> tuple[float, float, list[str]]:
+    """How far below and above a weighted sum of losses the truth may lie, and what that was measured over."""
+    # The best of several settings is flattered by luck, so they share the risk. Fresh seeds are free of that luck, but
+    # the validation text is the one that the best was picked on.
+    shared_risk = risk / max(len(term.arm.tried) for term in terms)
+    fresh = all(term.arm.sweep_seeds.isdisjoint(seeds) for term in terms)
+    margins = margins_of(terms, seeds, risk if fresh else shared_risk, shared_risk)
+
     # Each margin keeps its own t, so that many documents cannot hide how little a few seeds say (Banerjee, 1961).
-    known = {source: margin for source, margin in margins.items() if margin is not None}
-    return math.hypot(*known.values()), list(known)
+    below = above = margin = math.hypot(*margins.values())
+
+    # Fresh seeds test only the point that was picked, and the runner-up may be the true best. The difference from that
+    # one has the added noise of two runs on each of the sweep's seeds, and each may be as noisy as the whole sum.
+    for term in terms:
+        if fresh and term.arm.sweep_seeds:
+            noise = margins.get("seeds", 0.0) * math.sqrt(2 * len(seeds) / len(term.arm.sweep_seeds))
+            further = max(0.0, math.hypot(margin, term.weight * noise) - margin - abs(term.weight) * term.arm.lead)
+            if term.weight > 0:
+                below += further
+            else:
+                above += further
+    return below, above, list(margins)
 
 
 def difference_at(cost: float, pairing: Pairing, line: Line | None, risk: float) -> Difference | None:
@@ -107,15 +131,16 @@ def difference_at(cost: float, pairing: Pairing, line: Line | None, risk: float)
     if line is None and abs(cost - 1) > ABOUT_EQUAL:
         return None
     seeds, doublings = list(pairing.mine), math.log2(cost)
-    terms = [(1.0, pairing.mine), (-1.0, pairing.theirs)]
+    arm, control = Term(1.0, pairing.arm, pairing.mine), Term(-1.0, pairing.control, pairing.theirs)
     if line and doublings and line.longer.runs.keys() >= set(seeds):
         share = doublings / math.log2(line.reach)
-        terms += [(-share, line.longer.runs), (share, pairing.theirs)]
-        value = fmean(sum(weight * runs[seed].loss for weight, runs in terms) for seed in seeds)
+        terms = [arm, control._replace(weight=share - 1), Term(-share, line.longer, line.longer.runs)]
+        value = fmean(sum(term.weight * term.runs[seed].loss for term in terms) for seed in seeds)
         likely, untested = [value], False
     else:
+        terms = [arm, control]
         value = pairing.gap - (line.slope * doublings if line else 0.0)
         likely, untested = [value, pairing.gap, pairing.gap - steepest_slope(pairing.theirs) * doublings], cost != 1
-    margin, sources = margin_of(terms, pairing, risk)
-    interval = [min(likely) - margin, max(likely) + margin] if sources else None
+    below, above, sources = reach_of(terms, seeds, risk)
+    interval = [min(likely) - below, max(likely) + above] if sources else None
     return Difference(value, interval, sources, untested)

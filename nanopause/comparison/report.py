@@ -81,16 +81,17 @@ def make_report(runs: list[Run]) -> Report:
     control, lengths = find_controls(arms)
     longer = None if lengths[-1] is control else lengths[-1]
     line = fit_line(control, longer)
-    pairings = {arm: pair(arm, control, longer) for arm in arms if arm not in lengths}
+    pairings = [pair(arm, control, longer) for arm in arms if arm not in lengths]
     findings = []
-    for arm, pairing in pairings.items():
+    for pairing in pairings:
         # The arms share the risk, so that all their intervals hold at once. One seed makes no claim, and takes none.
-        rivals = [other for other in pairings.values() if len(other.mine) > 1 or len(pairing.mine) == 1]
-        findings.append(examine(arm, control, pairing, line, RISK / len(rivals)))
+        rivals = [other for other in pairings if len(other.mine) > 1 or len(pairing.mine) == 1]
+        findings.append(examine(pairing, line, RISK / len(rivals)))
     return Report(arms, unfinished, control, longer, line, tuple(findings))
 
 
-def examine(arm: Arm, control: Arm, pairing: Pairing, line: Line | None, risk: float) -> Finding:
+def examine(pairing: Pairing, line: Line | None, risk: float) -> Finding:
+    arm, control = pairing.arm, pairing.control
     keys = changed_keys(arm.first, control.first)
     settings = [f"{key}={arm.first.keys[key]}" if key in arm.first.keys else f"no {key}" for key in keys]
     others = []
