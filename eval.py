@@ -11,7 +11,6 @@ python eval.py out/demo --embedding                      # what predict_embeddin
 
 import json
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
@@ -20,9 +19,7 @@ from typing import Any
 
 from nanopause.configurator import PathName, fill, parse_flags
 from nanopause.data.dataset import Dataset, open_dataset
-from nanopause.data.encode import Piece, cut, encode_all
-from nanopause.data.readers import kind_of, read_text
-from nanopause.data.shards import ShardWriter, Tokens
+from nanopause.data.text import text_dataset
 from nanopause.decode.generation import load
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.devices.ranks import on_first_rank, rank
@@ -90,6 +87,8 @@ def gain_on(
 def loss_on(data: Dataset, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
     if len(data.val) < 2:
         raise UserError(f"there is no text to score in {options.text or options.data}")
+    if data.caveat:
+        say(data.caveat)
     limit, rows = limit or len(data.val), options.micro_batch or max(1, 8192 // checkpoint.config.seq_len)
     if options.against:
         yield gain_on(data, limit, rows, checkpoint, options, hardware)
@@ -114,16 +113,8 @@ def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Res
 
 def on_text(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
     assert options.text
-    if kind_of(options.text.name) != "text":
-        raise UserError(f"{options.text} is not plain text: give it to prepare.py as --val, and pass --data here")
-    tokenizer, blocks = checkpoint.tokenizer(), read_text(options.text, str(options.text), options.encoding)
-    with tempfile.TemporaryDirectory() as scratch:
-        writer = ShardWriter(Path(scratch), "val", tokenizer.vocab_size)
-        for splits, _ in encode_all(tokenizer, (Piece(text, i == 0) for i, text in enumerate(cut(blocks)))):
-            for tokens in splits.values():
-                writer.append(tokens)
-        text = Tokens(writer.finish(), tokenizer.vocab_size)
-        yield from loss_on(Dataset(text, text, tokenizer), options.eval_tokens, checkpoint, options, hardware)
+    with text_dataset(options.text, checkpoint.tokenizer(), options.encoding) as data:
+        yield from loss_on(data, options.eval_tokens, checkpoint, options, hardware)
 
 
 def on_core(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:

@@ -2,110 +2,97 @@
 
     python prepare.py                                      # the default: Python's standard library, in bytes
     python prepare.py input.txt --out data/mine
+    python prepare.py corpus/ --out data/small --train_tokenizer 8192 --overwrite
     python prepare.py 'c4/*.json.gz' --val heldout.jsonl --out data/c4 --tokenizer gpt2
     python prepare.py hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT --out data/fineweb_gpt2 --tokenizer gpt2
+    python prepare.py chats.jsonl --out data/chats --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 A text file is one document. So is each record of a JSON lines file, a JSON array or a Parquet file.
+After an interruption, the same command goes on from where it stopped.
 """
 
-import dataclasses
-import sysconfig
-import tokenize
-import zlib
+import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-
-import numpy as np
-from tqdm import tqdm
+from typing import Any
 
 from nanopause.configurator import fill, parse_flags
-from nanopause.data.dataset import own_files, staging, write_meta
-from nanopause.data.encode import Piece, cut, encode_all
-from nanopause.data.readers import NotText, Reading, read_documents
-from nanopause.data.shards import ShardWriter, Tokens
-from nanopause.data.sources import Source, find_sources
+from nanopause.data import folder
+from nanopause.data.bpe import train_tokenizer
+from nanopause.data.build import Job, tokenize
+from nanopause.data.dataset import open_dataset
+from nanopause.data.progress import digest
+from nanopause.data.readers import Reading
+from nanopause.data.sources import find_sources
+from nanopause.data.split import Split, Validation
 from nanopause.data.tokenizer import Tokenizer, get_tokenizer
 from nanopause.errors import UserError, say, script
+from nanopause.files import locked
 
-Documents = Iterable[Iterable[str]]
-MAX_VAL = 2**25  # tokens; no more than about this is held out of a large corpus
+DEFAULT_OUT = "data/stdlib"
+STDLIB = "Python's standard library"
 
 
 @dataclass(frozen=True)
 class Options:
     out: str | None = None  # data/stdlib for the default source
     tokenizer: str = "bytes"  # a tiktoken encoding, a tokenizer.json, a Hub model, or a data set or checkpoint
+    train_tokenizer: int | None = None  # instead, train a byte-level BPE with this many ids
     eot: str | None = None  # the end-of-text token of a tokenizer.json, where its name is unusual
-    val: list[Path] = dataclasses.field(default_factory=list)  # separate validation sources
-    val_fraction: float = 0.02  # the share of documents held out when there are none
+    val: list[Path] = field(default_factory=list)  # separate validation sources
+    val_fraction: float = 0.02  # the share of the text that is held out of a source with no validation split
     max_tokens: int | None = None  # stop at this many training tokens
+    overwrite: bool = False  # replace the prepared data that is in `out`
 
     def __post_init__(self) -> None:
         if not 0 < self.val_fraction <= 0.5:
             raise UserError("val_fraction must be above 0 and at most 0.5")
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise UserError("max_tokens must be above 0")
+        if self.max_tokens is not None and self.max_tokens < 2:
+            raise UserError("max_tokens must be above 1")
+        if self.train_tokenizer is not None and not 257 <= self.train_tokenizer <= 2**20:
+            raise UserError("train_tokenizer must be from 257, the bytes and end-of-text, to 1,048,576")
+        if self.train_tokenizer and (self.tokenizer != "bytes" or self.eot):
+            raise UserError("--train_tokenizer makes its own tokenizer: leave --tokenizer and --eot out")
 
 
-def standard_library() -> Documents:
-    root = Path(sysconfig.get_path("stdlib"))
-    left_out = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
-    for top in sorted(path for path in root.iterdir() if path.name not in left_out):
-        for path in sorted(top.rglob("*.py")) if top.is_dir() else [top]:
-            if path.suffix == ".py" and not left_out & set(path.relative_to(root).parts):
-                with tokenize.open(path) as file:
-                    yield [file.read()]
+def recipe_of(names: list[str], job: Job, options: Options, tokenizer: Tokenizer) -> dict[str, Any]:
+    """All that the prepared data depends on."""
+    sources = digest([source.stamp for source in job.sources]) if names else STDLIB
+    made_with = dict(tokenizer=tokenizer.files_digest, train_tokenizer=options.train_tokenizer)
+    return dict(
+        sources=sources, **made_with, val_fraction=job.val_fraction, max_tokens=job.max_tokens, **asdict(job.how)
+    )
 
 
-def documents_in(sources: Iterable[Source], how: Reading, skipped: Counter[str]) -> Documents:
-    for source in sources:
+def is_up_to_date(out: Path, recipe: dict[str, Any], options: Options) -> bool:
+    """Whether `out` holds this data already. If it holds other data, that may be replaced only on request."""
+    if not folder.holds_data(out):
+        return False
+    before = folder.read_meta(out)["recipe"] if (out / "meta.json").exists() else None
+    if recipe["sources"] == STDLIB and options.out and (before or {}).get("sources") != STDLIB:
+        raise UserError(f"no source is named, and {out} holds other data than {STDLIB}: name the sources")
+    if options.overwrite:
+        return False
+    if before == recipe or (before is None and options == Options()):  # format 1 of the default has no recipe
         try:
-            yield from read_documents(source.fetch(), source.name, how, skipped)
-        except NotText as error:
-            if source.named:
-                raise
-            skipped["files that are not text"] += 1
-            if skipped["files that are not text"] <= 5:
-                say(f"skipping a file: {error}")
+            open_dataset(out)
+        except UserError as error:
+            raise UserError(f"{error}, with --overwrite") from None
+        return True
+    changed = [key for key in recipe if before and before.get(key) != recipe[key]]
+    reason = f", made with a difference in {', '.join(changed)}" if changed else ""
+    raise UserError(f"{out} holds prepared data{reason}: pass --overwrite to replace it, or choose another --out")
 
 
-def assign(documents: Documents, split: str, val_fraction: float, skipped: Counter[str]) -> Iterator[Piece]:
-    """Cut documents into pieces, and hold some out by a hash of their text, so that copies stay on one side."""
-    sizes = Counter[str]()
-    for document in documents:
-        pieces = cut(document)
-        head = list(islice(pieces, 64))
-        whole, size = len(head) < 64, sum(map(len, head))
-        if whole and all(text.isspace() for text in head):
-            skipped["empty documents"] += 1
-            continue
-        drawn = zlib.crc32(head[0].encode()) * 0x9E3779B1 % 2**32 < val_fraction * 2**32
-        side = "val" if drawn and whole and sizes["val"] + size <= min(sizes["train"], 4 * MAX_VAL) else split
-        sizes[side] += size
-        for index, text in enumerate(chain(head, pieces)):
-            yield Piece(text, index == 0, side)
-
-
-def top_up(train: ShardWriter, val: ShardWriter, val_fraction: float, tokenizer: Tokenizer) -> None:
-    """With few documents the hash holds out too little. Move the end of the training tokens over."""
-    wanted = max(2, min(int(val_fraction * train.length), MAX_VAL))
-    if val.length >= max(2, wanted / 4):
-        return
-    reach = min(train.length * 2 // 3, 2 * MAX_VAL)
-    tail = Tokens(train.shards(), tokenizer.vocab_size).read(train.length - reach, reach)
-    lengths = reach - np.flatnonzero(tail == tokenizer.eot)  # of the tails that start with a document
-    lengths = lengths[lengths >= wanted / 4]
-    if len(lengths):
-        length = int(lengths[np.abs(lengths - wanted).argmin()])
-    else:
-        length = min(wanted, reach)
-        say(f"too few documents to hold out whole ones: the last {length:,} tokens become validation")
-        val.append(np.array([tokenizer.eot]))
-    val.append(tail[reach - length :])
-    train.length -= length
+def report(split: Split, val: Validation, skipped: Counter[str]) -> None:
+    skipped += Counter({"training documents that are copies of validation documents": split.tally.copies})
+    if skipped:
+        say("skipped " + ", ".join(f"{count:,} {what}" for what, count in skipped.items()))
+    if split.tally.lossy:
+        say(f"the tokenizer normalised or dropped characters in {split.tally.lossy:,} documents or parts of them")
+    if val.tails:
+        say(f"{val.tails:,} documents are too long to hold out whole: their last tokens become validation")
 
 
 def prepare(names: list[str], options: Options, how: Reading) -> None:
@@ -113,44 +100,37 @@ def prepare(names: list[str], options: Options, how: Reading) -> None:
         raise UserError(
             "name the sources first, then --out: python prepare.py SOURCE... --out data/NAME [--val FILE...]"
         )
-    out, skipped = Path(options.out or "data/stdlib"), Counter[str]()
-    val_sources = find_sources([str(path) for path in options.val], skipped)
-    not_training = {*val_sources, *(str(path.resolve()) for path in own_files(out))}
-    sources = [source for key, source in find_sources(names, skipped).items() if key not in not_training]
+    out, skipped = Path(options.out or DEFAULT_OUT).expanduser(), Counter[str]()
+    output = {str((out / name).resolve()) for name in folder.own_files(out)}
+    sources = find_sources(names, [str(path) for path in options.val], skipped, output)
+    job = Job(sources, how, options.val_fraction, options.max_tokens)
     tokenizer = get_tokenizer(options.tokenizer, options.eot)
-    documents = documents_in(sources, how, skipped) if names else standard_library()
-    pieces = chain(
-        assign(documents_in(val_sources.values(), how, skipped), "val", 0, skipped),
-        assign(documents, "train", 0 if options.val else options.val_fraction, skipped),
-    )
+    recipe = recipe_of(names, job, options, tokenizer)
 
-    with staging(out, tokenizer) as staged:
-        train, val = (ShardWriter(staged, split, tokenizer.vocab_size) for split in ("train", "val"))
-        checksums, lossy = {"train": 0, "val": 0}, 0
-        with tqdm(total=options.max_tokens, unit=" tokens", unit_scale=True, disable=None) as bar:
-            for splits, changed in encode_all(tokenizer, pieces):
-                lossy += changed
-                for split, tokens in splits.items():
-                    if split == "train" and options.max_tokens:
-                        tokens = tokens[: options.max_tokens - train.length]
-                    (train if split == "train" else val).append(tokens)
-                    checksums[split] = zlib.crc32(tokens.astype("<u4", copy=False).data, checksums[split])
-                    if bar.disable and split == "train" and train.length % 10**8 < len(tokens):
-                        say(f"{train.length:,} tokens")
-                bar.update(train.length - bar.n)
-                if train.length == options.max_tokens:
-                    break
-        if skipped:
-            say("skipped " + ", ".join(f"{count:,} {what}" for what, count in skipped.items()))
-        if lossy:
-            say(f"the tokenizer normalised or dropped characters in {lossy:,} documents or parts of them")
-        if not options.val and train.length > 2:
-            top_up(train, val, options.val_fraction, tokenizer)
-        if min(train.length, val.length) < 2:
-            raise UserError(f"too little text in {', '.join(names if train.length < 3 else map(str, options.val))}")
-        facts = dict(tokenizer=tokenizer.spec["name"], vocab_size=tokenizer.vocab_size, eot=tokenizer.eot)
-        write_meta(staged, train.finish(), val.finish(), checksum="{train:08x}{val:08x}".format(**checksums), **facts)
-    say(f"{out}: {train.length:,} training and {val.length:,} validation tokens, tokenizer {tokenizer.spec['name']}")
+    with locked(out):
+        folder.install(out)  # what a crash left half done
+        if is_up_to_date(out, recipe, options):
+            say(f"{out} is up to date")
+            return
+        folder.check_unused(out)
+        work = out / folder.PARTIAL
+        if options.train_tokenizer:
+            tokenizer = train_tokenizer(job, options.train_tokenizer, work / "sample")
+        folder.check_nothing_in_the_way(out, tokenizer)
+
+        split, skipped_in_files = tokenize(job, tokenizer, work / "tokens")
+        train, val = split.train, split.finish()
+        report(split, val, skipped + skipped_in_files)
+        if min(train.length, val.shards.length) < 2:
+            shutil.rmtree(work)
+            short = options.val if options.val and train.length >= 2 else names
+            raise UserError(f"too little text in {', '.join(map(str, short))} for both training and validation")
+        facts = dict(conversations=split.tally.conversations, lossy=val.lossy, recipe=recipe)
+        folder.write_meta(split.staged, out, tokenizer, train.finish(), val.shards.finish(), **facts)
+        folder.replace_data(split.staged, out)
+        shutil.rmtree(work)
+    sizes = f"{train.length:,} training and {val.shards.length:,} validation tokens"
+    say(f"{out}: {sizes}, tokenizer {tokenizer.spec['name']}")
 
 
 @script

@@ -11,7 +11,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from nanopause.data.encode import Piece, cut, encode_pieces
+from nanopause.data.encode import Encoder
+from nanopause.data.readers import Reading
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.runs.checkpoint import open_checkpoint
 from nanopause.runs.start import switched
@@ -44,6 +45,5 @@ def test_gpt2s_ids_are_the_same_whole_in_pieces_and_exported(tmp_path, monkeypat
         50_256,
         *Tokenizer.from_file(hf_hub_download("openai-community/gpt2", "tokenizer.json")).encode(text).ids,
     ]
-    pieces = [Piece(part, index == 0) for index, part in enumerate(cut([text]))]
-    assert len(pieces) > 2 and encode_pieces(ours, pieces)[0]["train"].tolist() == expected
+    assert len(text) > 2**17 and Encoder(ours, Reading()).encode_text(text, opens=True)[0].tolist() == expected
     assert to_hugging_face(ours).encode(text).ids == expected

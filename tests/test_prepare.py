@@ -1,35 +1,26 @@
+"""Reading: what prepare.py finds in a file."""
+
 import bz2
 import gzip
-import hashlib
 import importlib
 import json
 import lzma
-import os
+import math
 import random
 import sys
-from pathlib import Path
-from urllib.parse import unquote, urlparse
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import finish, prose, refusal, run, said, serving, spawn, write_jsonl
+from helpers import finish, prose, refusal, run, said, spawn, write_jsonl
+from prepared import documents
 
-import prepare
-from nanopause.data import encode, readers, shards
+from nanopause.data import chunks, json_array, readers, records
 from nanopause.data.dataset import open_dataset
-from nanopause.data.tokenizer import get_tokenizer
 
-TEXTS = [*prose(12), 'say "<|endoftext|>", ] [ and \u2028 stay text']
+zstd = importlib.import_module(readers.ZSTD)
+TEXTS = [*prose(12), 'say "<|endoftext|>", ] [, NaN, -Infinity and \u2028 stay text']
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
-
-
-def documents(folder, split):
-    data = open_dataset(folder)
-    tokens = getattr(data, split).read(0, 10**9)
-    assert tokens[0] == data.tokenizer.eot
-    return [data.tokenizer.decode(part) for part in np.split(tokens, np.flatnonzero(tokens == data.tokenizer.eot)[1:])]
 
 
 @pytest.fixture
@@ -38,7 +29,7 @@ def read(tmp_path):
     val = write_jsonl(tmp_path / "held out.jsonl", ["validation"])
 
     def read(*arguments):
-        run("prepare", *arguments, "--out", tmp_path / "out", "--val", val)
+        run("prepare", *arguments, "--out", tmp_path / "out", "--val", val, "--overwrite")
         assert documents(tmp_path / "out", "val") == ["validation"]
         return documents(tmp_path / "out", "train")
 
@@ -51,6 +42,11 @@ def parquet(column):
     return buffer.getvalue().to_pybytes()
 
 
+def long_window(content):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    return compressor.compress(content) + compressor.flush()
+
+
 FILES = {
     "clean.jsonl": LINES.encode(),
     "bom and crlf.JSONL": b"\xef\xbb\xbf" + LINES.replace("}\n", "}\r\n").encode(),
@@ -60,10 +56,12 @@ FILES = {
     "fields.jsonl": LINES.replace('{"text"', '{"id": [1], "Text"').encode(),
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
     "strings.json": b"\xef\xbb\xbf\n" + json.dumps(TEXTS).encode() + b"\n",
+    "from pandas.json": json.dumps([dict(a=math.nan, b=-math.inf, c=10**30, text=text) for text in TEXTS]).encode(),
     "c4.json.gz": gzip.compress(LINES.encode()),
     "a.jsonl.XZ": lzma.compress(LINES.encode()),
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
-    "a.jsonl.zst": importlib.import_module(readers.ZSTD).compress(LINES.encode()),
+    "a.jsonl.zst": zstd.compress(LINES.encode()),
+    "long window.jsonl.zst": long_window(LINES.encode()),
     "a [1].parquet": parquet("TEXT"),
 }
 
@@ -72,6 +70,7 @@ FILES = {
 @pytest.mark.parametrize("block", [7, 2**16])
 def test_a_file_as_people_save_it_gives_the_clean_files_documents(read, tmp_path, monkeypatch, name, block):
     monkeypatch.setattr(readers, "BLOCK", block)
+    monkeypatch.setattr(chunks, "CHUNK", 8 * block)
     (tmp_path / name).write_bytes(FILES[name])
     assert read(tmp_path / name) == TEXTS
 
@@ -102,6 +101,10 @@ def test_folders_and_globs_are_sorted_read_once_and_what_is_skipped_is_counted(r
         ("a.jsonl", b'"one"\n{"text": ["x"]}\n', "line 2", "--skip_broken", ["one"]),
         ("a.jsonl", b'"one"\n"\\ud83d"\n', "line 2", "--skip_broken", ["one"]),
         ("a.json", b'[\n"one",\n{"txt": "x"}]', "line 3", "--skip_broken", ["one"]),
+        ("a.json", b'[\n"one",\n"\\ud83d\\u0041"]', "line 3: the text holds half", "--skip_broken", ["one"]),
+        ("a.json", b'\n[{"text": "one"},\n{\n"txt": "x"\n}]', "line 3", "--skip_broken", ["one"]),
+        ("a.json", b"[" * 5000, "nested", None, None),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull", None, None),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2", "--encoding=cp1252", ["one\ncafé"]),
         ("a.txt", "one".encode("utf-16"), "a.txt, line 1", "--encoding=utf-16", None),
         ("part-0.gz", gzip.compress(b'{"id": 1, "text": "one"}'), "looks like JSON", "--format=json", ["one"]),
@@ -145,85 +148,10 @@ def test_field_and_encoding_flags(tmp_path):
 
 @pytest.mark.parametrize("start", ['{"text": "', '["'])
 def test_a_record_past_the_limit_is_refused_without_reading_on(tmp_path, monkeypatch, start):
-    monkeypatch.setattr(readers, "MAX_RECORD", 200_000)
+    for module in (chunks, json_array, records):
+        monkeypatch.setattr(module, "MAX_RECORD", 200_000)
     (tmp_path / "a.json").write_bytes(start.encode() + b"x" * 2_000_000 + b"\xff")
     assert "over 200,000 characters" in refusal("prepare", tmp_path / "a.json", "--out", tmp_path / "out")
-
-
-def test_the_split_is_by_document_and_by_content(tmp_path):
-    texts, splits = [f"{i} {text}" for i, text in enumerate(prose(3000))], []
-    for order in (texts, texts[:100] + texts[:99:-1]):
-        run("prepare", write_jsonl(tmp_path / "a.jsonl", order), "--out", tmp_path / "out")
-        splits.append(sorted(documents(tmp_path / "out", "val")))
-        assert sorted(documents(tmp_path / "out", "train") + splits[-1]) == sorted(texts)
-    assert splits[0] == splits[1] and 30 < len(splits[0]) < 90
-
-
-def test_few_documents_and_one_big_file_still_get_a_validation_part(tmp_path, monkeypatch):
-    run("prepare", write_jsonl(tmp_path / "a.jsonl", ["one one", "two two", "six six"]), "--out", tmp_path / "out")
-    assert documents(tmp_path / "out", "val") == ["six six"]
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 700)  # the tail spans shards
-    (tmp_path / "input.txt").write_text(text := "to be or not\n" * 8000)
-    run("prepare", tmp_path / "input.txt", "--out", tmp_path / "out")
-    (train,), (val,) = documents(tmp_path / "out", "train"), documents(tmp_path / "out", "val")
-    assert train + val == text and len(val) == 2080
-    assert sum(len(np.load(path)) for path in tmp_path.glob("out/train_*.npy")) == len(train) + 1
-
-
-@pytest.fixture
-def sentencepiece(tmp_path):
-    """As Llama 2's: it puts a space before every text, and spells unknown characters in bytes."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE(byte_fallback=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
-    tokenizer.train_from_iterator(["the cat sat on a mat"], trainers.BpeTrainer(special_tokens=["</s>"]))
-    spec = json.loads(tokenizer.to_str())
-    spec["model"]["vocab"] |= {f"<0x{b:02X}>": len(spec["model"]["vocab"]) + b for b in range(256)}
-    (tmp_path / "sp.json").write_text(json.dumps(spec))
-    return tmp_path / "sp.json"
-
-
-@pytest.mark.parametrize("kind", ["bytes", "cl100k_base", "bpe", "sentencepiece"])
-def test_a_long_document_in_pieces_has_the_ids_of_the_whole(
-    read, tmp_path, monkeypatch, request, tiktoken_encoding, kind
-):
-    monkeypatch.setattr(encode, "PIECE", 50)
-    name = str(request.getfixturevalue(kind)) if kind in ("bpe", "sentencepiece") else kind
-    rng = random.Random(0)
-    text = "".join(word + rng.choice([" ", " ", "  ", "\n\n", ", "]) for word in " ".join(prose(80)).split())
-    (tmp_path / "a.txt").write_text(text := text + "<|endoftext|> </s>", "utf-8")
-    run(
-        "prepare",
-        tmp_path / "a.txt",
-        "--val",
-        tmp_path / "held out.jsonl",
-        "--out",
-        tmp_path / "out",
-        "--tokenizer",
-        name,
-    )
-    data, tokenizer = open_dataset(tmp_path / "out"), get_tokenizer(name)
-    assert data.train.read(1, 10**9).tolist() == tokenizer.encode(text)
-    assert [document.lstrip(" ") for document in documents(tmp_path / "out", "train")] == [text]
-    assert data.train.shards[0].dtype == ("uint32" if kind == "cl100k_base" else "uint16")
-
-
-def test_a_tokenizer_that_drops_characters_is_reported(tmp_path, sentencepiece):
-    sentencepiece.write_text(sentencepiece.read_text().replace('"byte_fallback": true', '"byte_fallback": false'))
-    source = write_jsonl(tmp_path / "a.jsonl", ["the cat", "the 世界 cat", "a mat"])
-    assert "dropped characters in 1 " in said(
-        "prepare", source, "--out", tmp_path / "out", "--tokenizer", sentencepiece
-    )
-
-
-def test_a_tokenizer_that_cannot_be_downloaded_says_how_to_supply_it(tmp_path, monkeypatch):
-    def offline(name):
-        raise ConnectionError
-
-    monkeypatch.setattr("tiktoken.get_encoding", offline)
-    assert "TIKTOKEN_CACHE_DIR" in refusal("prepare", "--out", tmp_path, "--tokenizer=gpt2")
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
@@ -232,69 +160,48 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     assert 'pip install ".[data]"' in refusal("prepare", tmp_path / "a.parquet", "--out", tmp_path / "out")
 
 
-def test_an_interrupted_preparation_leaves_the_old_data_or_the_new(tmp_path, monkeypatch):
-    out, replace, found = tmp_path / "out", Path.replace, []
-    old, new = (write_jsonl(tmp_path / f"{word}.jsonl", [word * 9, word * 3]) for word in ("old", "newer"))
-    for survived in range(6):
-        run("prepare", old, "--out", out)
-        renames = iter(range(survived))
-
-        def interrupted(path, target, renames=renames):
-            if next(renames, None) is None:
-                raise KeyboardInterrupt
-            return replace(path, target)
-
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) if survived < 5 else monkeypatch.context():
-            patch.setattr(Path, "replace", interrupted)
-            patch.setattr(sys, "argv", ["prepare.py", str(new), "--out", str(out)])
-            prepare.main()
-        found.append(documents(out, "train") + documents(out, "val"))
-    assert found == [["old" * 9, "old" * 3]] + [["newer" * 9, "newer" * 3]] * 5
+@pytest.mark.parametrize(("separator", "flags"), [("<|endoftext|>", []), ("* * *", ["--separator=* * *"])])
+def test_a_text_file_is_split_at_the_lines_that_hold_only_the_separator(read, tmp_path, monkeypatch, separator, flags):
+    rng = random.Random(0)
+    lines = ["one\n", "\n", f"say {separator}\n", f"{separator} said\n", "x" * 300 + separator + "\n"]
+    stories = ["Once\n" + "".join(rng.choices(lines, k=4)) for _ in range(30)]
+    text = "".join(story + rng.choice([separator, f" {separator}\t"]) + "\n" for story in stories)
+    for block, content in ((1, text), (7, text[:-1]), (100, text.replace("\n", "\r\n")), (2**16, text + "\n")):
+        monkeypatch.setattr(readers, "BLOCK", block)
+        (tmp_path / "a.txt").write_bytes(content.encode())
+        assert read(tmp_path / "a.txt", *flags) == stories
+    assert read(tmp_path / "a.txt", "--separator=None") == [text + "\n"]
 
 
-def test_files_of_something_else_are_never_overwritten(tmp_path):
-    (tmp_path / "train_000.npy").write_text("mine")
-    assert "in the way" in refusal("prepare", "--out", tmp_path)
-    assert (tmp_path / "train_000.npy").read_text() == "mine"
+def test_a_record_is_never_split_at_the_separator(read, tmp_path):
+    assert read(write_jsonl(tmp_path / "a.jsonl", ["a\n<|endoftext|>\nb"])) == ["a\n<|endoftext|>\nb"]
 
 
-def test_memory_stays_flat_under_the_spawn_start_method(tmp_path):
+def test_a_long_document_among_short_ones_keeps_its_place_and_its_text(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "LONG", 500)
+    monkeypatch.setattr(chunks, "PIECE", 100)
+    monkeypatch.setattr(readers, "BLOCK", 64)
+    stories = ["short\n", " ".join(prose(80)) + "\n", "shorter\n"]
+    (tmp_path / "a.txt").write_text("<|endoftext|>\n".join(stories), "utf-8")
+    assert read(tmp_path / "a.txt") == stories
+
+
+@pytest.mark.parametrize("start", [b"", b'"first"\n'])
+def test_lines_are_counted_across_blank_blocks_and_chunks(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(readers, "BLOCK", 10)
+    monkeypatch.setattr(chunks, "CHUNK", 30)
+    (tmp_path / "a.jsonl").write_bytes(start.ljust(1, b"\n") + b"\n" * 99 + b'"text"\n' * 20 + b"{broken\n")
+    assert "a.jsonl, line 121:" in refusal("prepare", tmp_path / "a.jsonl", "--out", tmp_path / "out")
+
+
+def test_memory_stays_flat_in_spawned_workers_without_torch(tmp_path):
     with (tmp_path / "input.txt").open("w") as file:
         file.writelines("to be or not to be\n" * 50_000 for _ in range(120))
+    (tmp_path / "blank.jsonl.gz").write_bytes(gzip.compress(b"\n" * 2**24) * 6)
     code = (
-        "import multiprocessing, tracemalloc, prepare, sys; multiprocessing.set_start_method('spawn');"
-        "prepare.MAX_VAL = 10**6; tracemalloc.start(); prepare.main(); assert 'torch' not in sys.modules;"
+        "import tracemalloc, prepare, sys; from nanopause.data import workers; workers.cores = lambda: 2;"
+        "tracemalloc.start(); prepare.main(); assert 'torch' not in sys.modules;"
         "print(tracemalloc.get_traced_memory()[1])"
     )
-    peak, _ = finish(spawn("-c", code, tmp_path / "input.txt", "--out", tmp_path / "out"))
+    peak, _ = finish(spawn("-c", code, tmp_path, "--out", tmp_path / "out"))
     assert int(peak) < 60e6 and len(open_dataset(tmp_path / "out").train) > 110e6
-
-
-def test_a_hub_data_set_and_tokenizer_through_a_stand_in(tmp_path, bpe):
-    first = "".join(json.dumps({"text": text}) + "\n" for text in prose(60_000)).encode()
-    files = {"README.md": b"no", "sample/10BT/0.parquet": parquet("text"), "sample/10BT/1.jsonl": first}
-    files |= {"sample/10BT/2.jsonl": first, "sample/10BT_other/0.jsonl": b'"no"', "tokenizer.json": bpe.read_bytes()}
-    asked = []
-
-    def respond(url):
-        asked.append(path := unquote(urlparse(url).path))
-        if path.startswith("/api/datasets/me/web/tree/"):
-            return (
-                200,
-                {},
-                json.dumps([dict(type="file", path=p, size=len(c), oid="0") for p, c in files.items()]).encode(),
-            )
-        if content := files.get(path.partition("/resolve/")[2].partition("/")[2]):
-            return 200, {"X-Repo-Commit": "a" * 40, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, content
-        return 404, {"X-Error-Code": "RepoNotFound"}, b""
-
-    with serving(respond) as address:
-        env = os.environ | dict(
-            HF_ENDPOINT=address, HF_HOME=str(tmp_path / "hf"), HF_HUB_OFFLINE="0", NO_PROXY="127.0.0.1"
-        )
-        keys = ["--out", tmp_path / "out", "--tokenizer=me/model", "--max_tokens=5e3"]
-        finish(spawn("prepare.py", "hf://datasets/me/web/sample/10BT", *keys, env=env))
-        _, err = finish(spawn("prepare.py", "hf://datasets/me/gone", *keys, env=env), status=2)
-    assert len(open_dataset(tmp_path / "out").train) == 5000 and documents(tmp_path / "out", "train")[:3] == TEXTS[:3]
-    assert not any("2.jsonl" in path or "other" in path or "README" in path for path in asked)
-    assert "cannot read hf://datasets/me/gone" in err

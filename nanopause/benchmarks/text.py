@@ -1,7 +1,6 @@
 """The speed of preparing data and of scoring CORE, each beside the plain way to do it."""
 
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,10 +12,10 @@ import torch
 from nanopause import prepare
 from nanopause.benchmarks.baselines import qwen3
 from nanopause.benchmarks.measure import Options, Row, once, timed
-from nanopause.data.encode import cores
+from nanopause.data.build import read_texts
 from nanopause.data.readers import Reading
-from nanopause.data.sources import find_sources
 from nanopause.data.tokenizer import Tokenizer, get_tokenizer
+from nanopause.data.workers import cores
 from nanopause.decode.generation import for_inference
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.errors import UserError, require
@@ -34,9 +33,7 @@ def own_batch_call(tokenizer: Tokenizer) -> Callable[[list[str]], Any]:
 
 def bench_prepare(sources: list[str], options: Options) -> Iterator[Row]:
     """All of prepare.py, from files to synced shards, against the tokenizer alone on text that is already in memory."""
-    skipped, cpu = Counter[str](), torch.device("cpu")
-    found = prepare.documents_in(find_sources(sources, skipped).values(), Reading(), skipped)
-    texts = ["".join(document) for document in (found if sources else prepare.standard_library())]
+    texts, cpu = read_texts(sources), torch.device("cpu")
     megabytes, encode = (
         sum(len(text.encode()) for text in texts) / 1e6,
         own_batch_call(get_tokenizer(options.tokenizer)),
@@ -44,7 +41,9 @@ def bench_prepare(sources: list[str], options: Options) -> Iterator[Row]:
     alone = timed(lambda: [len(encode(texts[i : i + 1000])) for i in range(0, len(texts), 1000)], cpu, options.seconds)
     with tempfile.TemporaryDirectory() as out:
         whole = timed(
-            partial(prepare.prepare, sources, prepare.Options(out, options.tokenizer), Reading()), cpu, options.seconds
+            partial(prepare.prepare, sources, prepare.Options(out, options.tokenizer, overwrite=True), Reading()),
+            cpu,
+            options.seconds,
         )
     rates = dict(tokenizer_mb_per_s=megabytes / alone, prepare_mb_per_s=megabytes / whole, share=alone / whole)
     yield dict(tokenizer=options.tokenizer, megabytes=megabytes, **rates)

@@ -4,7 +4,7 @@ import json
 import re
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -22,13 +22,19 @@ class BadConversation(UserError, ValueError):
     """The messages are malformed, or the template refuses them."""
 
 
+class Transcript(NamedTuple):
+    ids: np.ndarray
+    written: np.ndarray  # whether each is the assistant's, as its end-of-turn token is
+    lossy: bool  # the ids do not spell the words
+
+
 def refuse(message: str) -> NoReturn:
     raise BadConversation(f"the chat template refuses it ({message}): mend it")
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape HTML. A JSON array's numbers are read as decimals."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, default=float, **options)
+    """Jinja's own filter would escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def shared_start(one: str, other: str) -> str:
@@ -77,12 +83,13 @@ class Chat:
                 f"the tokenizer {tokenizer.spec['name']} has no chat template: use an instruct model's, such as "
                 "HuggingFaceTB/SmolLM2-135M-Instruct, or a folder with a chat_template.jinja beside its tokenizer.json"
             )
-        self.library, self.template = tokenizer.library, compile_template(tokenizer.chat_template)
+        self.tokenizer, self.library = tokenizer, tokenizer.library
+        self.template = compile_template(tokenizer.chat_template)
         self.variables = tokenizer.spec["named_tokens"] | dict(strftime_now=(today or datetime.now()).strftime)
         names = "|".join(map(re.escape, sorted(self.library.controls, key=len, reverse=True)))
         self.control = re.compile(names)
         self.typed_or_control = re.compile(f"{TYPED}({names})?|({names})")
-        self.up_to_control = re.compile(f"(?s)(.*?){MARK}(?:{names})")
+        self.marked_control = re.compile(f"{MARK}(?:{names})")
 
     def protected(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -129,9 +136,10 @@ class Chat:
 
     def end_of_turn(self, frame: str) -> str:
         """The part of the text after an answer that the assistant writes: up to the first control token."""
-        match = self.up_to_control.match(frame)
-        if match and (not match[1].strip() or self.ending.startswith(match[0])):
-            return match[0]
+        if control := self.marked_control.search(frame):
+            end = frame[: control.end()]
+            if end.lstrip() == control[0] or self.ending.startswith(end):
+                return end
         return shared_start(frame, self.ending)
 
     def answers(self, text: str, messages: list[Message], tools: Any) -> list[tuple[int, int]]:
@@ -154,8 +162,8 @@ class Chat:
             start = end + len(frame)
         return [*spans, (start, len(text) - len(last) + len(self.end_of_turn(last)))]
 
-    def training_tokens(self, messages: list[Message], tools: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """A checked conversation's tokens, and whether each is the assistant's, its end-of-turn token included."""
+    def training_tokens(self, messages: list[Message], tools: Any = None) -> Transcript:
+        """From messages that have been checked."""
         text = self.render(messages, tools=tools)
         encoding = self.library.inner.encode(text)
         ids, (begins, ends) = np.array(encoding.ids, np.uint32), np.array(encoding.offsets).T
@@ -164,4 +172,5 @@ class Chat:
         for start, end in self.answers(text, messages, tools):
             # A word takes in the space before it. Some control tokens take in the space after them.
             written |= np.where(control, begins >= start, ends > start) & (begins < end)
-        return ids, written
+        spelt, words = self.tokenizer.decode(ids.tolist()), self.marked_control.sub("", text)
+        return Transcript(ids, written, lossy="".join(spelt.split()) != "".join(words.split()))

@@ -1,75 +1,145 @@
-"""Documents into tokens on every core, in order and in bounded memory, however long a document is."""
+"""Chunks into tokens. Each worker does this to one batch at a time."""
 
-import os
-import re
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from nanopause.data.tokenizer import Tokenizer
-
-PIECE = 2**16  # characters
-WORD_END = re.compile(r"(?s).*[^\W\d_](?=[ \n,.，。、])")  # the last place where a letter ends a word
-
-
-class Piece(NamedTuple):
-    text: str
-    opens: bool  # a document
-    split: str = "train"
+from nanopause.data.chat import Chat
+from nanopause.data.chunks import LONG, PIECE, Chunk, Lines, Passage, Records, Skipped, cut, key_of
+from nanopause.data.readers import Reading
+from nanopause.data.records import Conversation, content_of
+from nanopause.data.shards import EXCEPTION, UNSCORED, token_dtype
+from nanopause.data.tokenizer import Tokenizer, load_tokenizer
+from nanopause.errors import UserError
 
 
-def cut(blocks: Iterable[str]) -> Iterator[str]:
-    """A document in pieces that end where a word does. No token spans such a place, so the ids are the whole's."""
-    text = ""
-    for block in blocks:
-        text, start = text + block, 0
-        while len(text) - start > PIECE:
-            match = WORD_END.match(text, start, start + PIECE)
-            end = match.end() if match else start + PIECE
-            yield text[start:end]
-            start = end
-        text = text[start:]
-    if text:
-        yield text
+class Work(NamedTuple):
+    file: int  # its place among the sources
+    name: str
+    number: int  # of the chunk in its file
+    chunk: Chunk | UserError  # the error that reading met here, which counts only if tokenizing gets this far
 
 
-def encode_pieces(tokenizer: Tokenizer, pieces: list[Piece]) -> tuple[dict[str, np.ndarray], int]:
-    """Each split's tokens, and the number of pieces that hold less text as tokens than they did before."""
-    # Some tokenizers put a space before a text. In mid-document a letter goes first to take it, and is removed again.
-    lead, eot = tokenizer.encode("a"), np.array([tokenizer.eot], np.uint32)
-    encoded = tokenizer.encode_batch([piece.text if piece.opens else "a" + piece.text for piece in pieces])
-    parts: dict[str, list[np.ndarray]] = {}
-    lossy = 0
-    for piece, ids in zip(pieces, encoded, strict=True):
-        if not piece.opens:
-            ids = ids[len(lead) :] if ids[: len(lead)].tolist() == lead else tokenizer.encode_batch([piece.text])[0]
-        if tokenizer.spec["kind"] == "hf":  # the only kind that can normalise or drop characters
-            lossy += tokenizer.byte_counts[ids].sum() < len(piece.text.encode())
-        parts.setdefault(piece.split, []).extend([eot, ids] if piece.opens else [ids])
-    return {split: np.concatenate(arrays) for split, arrays in parts.items()}, int(lossy)
+class Entry(NamedTuple):
+    """A document, or one passage of a long one."""
+
+    tokens: int
+    bytes: int  # of its text
+    key: float
+    file: int
+    opens: bool = True
+    long: bool = False
+    conversation: bool = False
+    lossy: bool = False  # its tokens do not spell its text
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+ENTRY = np.dtype(list(Entry.__annotations__.items()))
 
 
-def encode_all(tokenizer: Tokenizer, pieces: Iterable[Piece]) -> Iterator[tuple[dict[str, np.ndarray], int]]:
-    """`encode_pieces`, batch after batch. The tokenizers release the GIL, so threads fill the cores with no fork."""
-    workers = cores() + 1
-    pending: deque[Future[tuple[dict[str, np.ndarray], int]]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        batch, size = [], 0
-        for piece in pieces:
-            batch.append(piece)
-            size += len(piece.text) + 64  # so that tiny documents make no huge batch
-            if size * workers >= 16 * PIECE:
-                pending.append(pool.submit(encode_pieces, tokenizer, batch))
-                batch, size = [], 0
-                if len(pending) > 2 * workers:
-                    yield pending.popleft().result()
-        pending.append(pool.submit(encode_pieces, tokenizer, batch))
-        while pending:
-            yield pending.popleft().result()
+class Encoded(NamedTuple):
+    tokens: np.ndarray
+    entries: np.ndarray  # of ENTRY, in the tokens' order
+    skipped: Counter[str]
+    notes: list[str]
+    position: tuple[int, int]  # the file and the chunk that come next
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    how: Reading
+    today: datetime | None = None  # which some chat templates write down
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer, self.today)
+
+    @cached_property
+    def eot(self) -> np.ndarray:
+        return np.array([self.tokenizer.eot], token_dtype(self.tokenizer))
+
+    def encode_piece(self, text: str, opens: bool) -> np.ndarray:
+        if opens or not self.tokenizer.library:
+            return self.tokenizer.encode_batch([text])[0]
+        # Some tokenizers put a space before a text. In mid-document a letter goes first to take it, and is removed.
+        lead, ids = self.tokenizer.encode_batch(["a", "a" + text])
+        return ids[len(lead) :] if np.array_equal(ids[: len(lead)], lead) else self.encode_piece(text, opens=True)
+
+    def encode_text(self, text: str, opens: bool) -> tuple[np.ndarray, bool]:
+        """Its tokens, after end-of-text if it opens a document, and whether they fail to spell it."""
+        parts, lossy = [self.eot] if opens else [], False
+        for index, piece in enumerate(cut([text]) if len(text) > PIECE else [text]):
+            parts.append(self.encode_piece(piece, opens and index == 0))
+            lossy = lossy or self.tokenizer.loses(piece, parts[-1])
+        return np.concatenate(parts), lossy
+
+    def document(self, text: str, file: int) -> tuple[np.ndarray, Entry]:
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError:
+            raise ValueError("the text holds half of a surrogate pair: mend it") from None
+        tokens, lossy = self.encode_text(text, opens=True)
+        return tokens, Entry(len(tokens), size, key_of(text), file, long=len(text) >= LONG, lossy=lossy)
+
+    def passage(self, passage: Passage, file: int) -> tuple[np.ndarray, Entry]:
+        tokens, lossy = self.encode_text(passage.text, passage.opens)
+        size = len(passage.text.encode())
+        return tokens, Entry(len(tokens), size, passage.key, file, passage.opens, long=True, lossy=lossy)
+
+    def conversation(self, conversation: Conversation, file: int) -> tuple[np.ndarray, Entry]:
+        ids, written, lossy = self.chat.training_tokens(*conversation)
+        opens = np.arange(len(ids)) == 0
+        tokens = ids.copy()
+        tokens[~written | opens] |= UNSCORED
+        tokens[opens != (ids == self.tokenizer.eot)] |= EXCEPTION
+        text = json.dumps([[message["role"], message["content"].strip()] for message in conversation.messages])
+        return tokens, Entry(len(tokens), len(text), key_of(text), file, conversation=True, lossy=lossy)
+
+    def records(
+        self, chunk: Lines | Records, file: int, name: str, skipped: Counter[str]
+    ) -> Iterator[tuple[np.ndarray, Entry]]:
+        for number, record in chunk.records:
+            try:
+                content = content_of(record, self.how.field)
+                if isinstance(content, Conversation):
+                    if any(message["role"] == "assistant" for message in content.messages):
+                        yield self.conversation(content, file)
+                    else:
+                        skipped["conversations without an answer"] += 1
+                elif content and not content.isspace():
+                    yield self.document(content, file)
+                else:
+                    skipped["empty documents"] += 1
+            except ValueError as error:
+                if not self.how.skip_broken:
+                    where = f"{name}, {chunk.unit} {number}"
+                    raise UserError(f"{where}: {error}, or pass --skip_broken to leave it out") from None
+                skipped["broken records"] += 1
+
+    def __call__(self, batch: list[Work]) -> Encoded:
+        found: list[tuple[np.ndarray, Entry]] = []
+        skipped, notes = Counter[str](), []
+        for file, name, _, chunk in batch:
+            if isinstance(chunk, UserError):
+                raise chunk
+            if isinstance(chunk, Skipped):
+                skipped["files that are not text"] += 1
+                notes.append(f"skipping a file: {chunk.reason}")
+            elif isinstance(chunk, Passage):
+                found.append(self.passage(chunk, file))
+            else:
+                found += self.records(chunk, file, name, skipped)
+        tokens = np.concatenate([self.eot[:0], *(tokens for tokens, _ in found)]).astype(self.eot.dtype, copy=False)
+        entries = np.array([entry for _, entry in found], ENTRY)
+        return Encoded(tokens, entries, skipped, notes, (batch[-1].file, batch[-1].number + 1))
+
+
+def saved_encoder(folder: Path, how: Reading, today: datetime) -> Encoder:
+    return Encoder(load_tokenizer(folder), how, today)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nanopause.data.dataset import Dataset
-from nanopause.data.shards import Tokens
+from nanopause.data.shards import EXCEPTION, ID_BITS, UNSCORED, Tokens
 
 
 class Rows(NamedTuple):
@@ -18,9 +18,11 @@ class Rows(NamedTuple):
 
 
 def as_rows(tokens: np.ndarray, eot: int) -> Rows:
-    """From rows of seq_len + 1 tokens, in which -1 is padding."""
-    inputs = tokens[:, :-1]
-    return Rows(inputs.clip(min=0), tokens[:, 1:].copy(), inputs == eot)
+    """From rows of seq_len + 1 tokens, with their marks."""
+    ids = (tokens & ID_BITS).astype(np.int64)
+    targets = np.where(tokens & UNSCORED, -1, ids)
+    opens = (ids == eot) != (tokens & EXCEPTION).astype(bool)
+    return Rows(ids[:, :-1].copy(), targets[:, 1:].copy(), opens[:, :-1].copy())
 
 
 def row_count(tokens: Tokens, seq_len: int) -> int:
@@ -47,14 +49,15 @@ def training_rows(data: Dataset, seq_len: int, seed: int, first: int, count: int
     size = row_count(data.train, seq_len)
     places = (divmod(row, size) for row in range(first, first + count))
     rows = (shuffled(index, size, b"%d %d" % (seed, epoch)) for epoch, index in places)
-    tokens = np.stack([data.train.read(row * seq_len, seq_len + 1) for row in rows]).astype(np.int64)
+    tokens = np.stack([data.train.read_marked(row * seq_len, seq_len + 1) for row in rows])
     return as_rows(tokens, data.tokenizer.eot)
 
 
 def validation_rows(data: Dataset, seq_len: int, targets: int, first: int, count: int) -> Rows:
     """Rows `first` to `first + count` of the first `targets` targets, in order. Past those, rows are padding."""
-    flat = np.full(count * seq_len + 1, -1, np.int64)
-    found = data.val.read(first * seq_len, min(len(flat), targets + 1 - first * seq_len))
+    padding = UNSCORED | (1 if data.tokenizer.eot == 0 else 0)  # an id that opens no document
+    flat = np.full(count * seq_len + 1, padding, np.uint32)
+    found = data.val.read_marked(first * seq_len, min(len(flat), targets + 1 - first * seq_len))
     flat[: len(found)] = found
     tokens = np.stack([flat[row * seq_len : (row + 1) * seq_len + 1] for row in range(count)])
     return as_rows(tokens, data.tokenizer.eot)

@@ -43,6 +43,11 @@ class Tokenizer:
         return self.files.get(TEMPLATE, b"").decode()
 
     @cached_property
+    def files_digest(self) -> str:
+        """Of all that it was made from, the chat template included."""
+        return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()[:16]
+
+    @cached_property
     def vocabulary_fingerprint(self) -> str:
         """Of what the ids stand for. It is part of every data set's fingerprint, so its value must never change."""
         spelt = list(self.pieces)
@@ -90,6 +95,13 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """A whole text, from its start."""
         return self.decode_bytes(ids).removeprefix(self.added_space).decode(errors="replace")
+
+    def loses(self, text: str, ids: np.ndarray) -> bool:
+        """Whether a text's ids fail to spell it. Only a tokenizer.json can normalise or drop characters."""
+        if not self.library:
+            return False
+        spelt = b"".join([self.pieces[i] or b"" for i in ids.tolist()])
+        return spelt not in (text.encode(), self.added_space + text.encode())
 
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanopause.data.dataset import Dataset, open_dataset, sample
+from nanopause.data.dataset import Dataset, open_dataset
 from nanopause.data.loader import Rows
 from nanopause.devices.ranks import gather
 from nanopause.errors import UserError
@@ -87,7 +87,7 @@ def token_rates(run: Checkpoint, scored: Scored) -> tuple[np.ndarray, str]:
         with suppress(UserError):
             data = open_dataset(folder)
             if data.fingerprint == run.facts["data_fingerprint"]:
-                tokens, source = np.concatenate(list(sample(data.train))), "the training data"
+                tokens, source = np.concatenate(list(data.train.sample())), "the training data"
     return np.bincount(tokens, minlength=run.config.vocab_size)[scored.token] / len(tokens), source
 
 
