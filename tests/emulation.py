@@ -1,9 +1,13 @@
-"""FlashAttention's two interfaces on CPU, by its own formulas, so that all our code above them runs without a GPU."""
+"""FlashAttention's two interfaces and CUDA graphs on CPU, so that all our code above them runs without a GPU."""
 
 import sys
 import types
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 def scores_of(q, k, starts, left):
@@ -66,3 +70,40 @@ def install_varlen():
     library.impl("_flash_attention_forward", flash_forward, "CPU")
     library.impl("_flash_attention_backward", flash_backward, "CPU")
     return library
+
+
+class Graph(TorchDispatchMode):
+    """A CUDA graph on CPU: it keeps the operations and the memory that they used, and forgets the Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is not torch.ops.aten._local_scalar_dense.default, "a graph cannot ask the host"
+        self.operations.append((op, args, kwargs or {}, op(*args, **(kwargs or {}))))
+        return self.operations[-1][-1]
+
+    def register_generator_state(self, generator):
+        pass
+
+    def replay(self):
+        for op, args, kwargs, outputs in self.operations:
+            for old, new in zip(tree_leaves(outputs), tree_leaves(op(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+def install_graphs(monkeypatch):
+    """Returns the streams that have been made current, by torch or by us."""
+    main, current = mock.Mock(name="main"), []
+
+    def capturing(graph, stream):
+        current.append(stream)
+        return graph
+
+    fakes = dict(CUDAGraph=Graph, Stream=mock.Mock, stream=lambda stream: nullcontext(), graph=capturing)
+    fakes |= dict(current_stream=lambda: main, set_stream=current.append, synchronize=lambda: None)
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    return current

@@ -1,5 +1,6 @@
 """That the benchmark measures the right things. No test here depends on how long anything takes."""
 
+import json
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from helpers import TINY, VARIANTS, call, prose, random_model, run, run_json, write_jsonl
 
 from model import GPT, Config
-from nanopause.benchmarks import baselines, checks
+from nanopause.benchmarks import accept, baselines, checks
 
 QUICK = [*TINY, "--seconds=0", "--head_dim=16"]
 
@@ -88,3 +89,29 @@ def test_check_passes_and_can_fail(monkeypatch):
     monkeypatch.setattr(checks, "low_precision_linear", lambda *_: lambda x, w: 2 * x @ w.T)
     status, out, _ = call("bench", "check", *QUICK)
     assert status == 1 and "FAILED" in out
+
+
+def test_accept_saves_rows_as_they_come_and_a_stage_that_hangs_or_crashes_loses_only_itself(tmp_path, monkeypatch):
+    (tmp_path / "nanopause").mkdir()
+    (tmp_path / "nanopause/__init__.py").touch()
+    (tmp_path / "nanopause/__main__.py").write_text(
+        """
+import sys, time
+if sys.argv[1] == "prepare":
+    sys.exit("no room")
+print('{"result": "skipped: no such GPU"}' if sys.argv[2] == "decode" else '{"result": "ok"}', flush=True)
+time.sleep(100 * (sys.argv[2] == "train"))
+"""
+    )
+    monkeypatch.setattr(accept, "PACKAGE", tmp_path / "nanopause")
+    monkeypatch.setitem(accept.DEADLINES, "cpu", dict(kernels=100, job=100, training=2, decoding=100))
+    status, out, _ = call("bench", "accept", "--device=cpu", "--json", f"--out={tmp_path / 'out'}")
+    assert status == 1 and out == (tmp_path / "out/rows.jsonl").read_text()
+    results = sorted((row["stage"], row["result"].split(";")[0]) for row in map(json.loads, out.splitlines()))
+    assert results == [
+        ("decoding", "skipped: no such GPU"),
+        ("job", "FAILED: prepare.py ended with status 1 (no room)"),
+        ("kernels", "ok"),
+        ("training", "FAILED: bench.py ran out of time"),
+        ("training", "ok"),
+    ]

@@ -98,21 +98,6 @@ def test_a_decoder_serves_prompts_of_any_length_from_the_same_memory():
         assert found[: len(expected[0].tokens)] == expected[0].tokens and places() == before
 
 
-def test_a_step_that_is_frozen_as_in_a_cuda_graph_serves_every_prompt():
-    """A trace keeps the operations and forgets the Python, as a capture does."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    model = random_model(**VARIANTS["all"]).requires_grad_(False)
-    decoder = Decoder(model, BYTES, 1, 90, Sampling(40, temperature=0))
-    decoder.cache.length = decoder.capacity - 1
-    frozen = make_fx(lambda: decoder.step(decoder.model))()
-    decoder.step = lambda model: frozen()
-    for prompt in ("a", "a prompt that is longer than the seq_len of 32"):
-        decoder.prefill([[256, *prompt.encode()]])
-        (expected,) = generate(model, BYTES, prompt, max_new_tokens=40, temperature=0)
-        assert [tokens[0] for tokens, _ in decoder.steps()][: len(expected.tokens)] == expected.tokens
-
-
 def test_a_step_never_asks_the_host():
     with FakeTensorMode():  # which raises on any read of a value
         decoder = Decoder(GPT(Config(**VARIANTS["all"])), BYTES, 2, 50, Sampling(top_k=5))

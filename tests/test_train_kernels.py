@@ -1,4 +1,8 @@
+import os
+from functools import partial
+
 import emulation
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,12 +11,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_kernels
 from model import Config
-from nanopause.data.loader import Rows
+from nanopause.data.loader import Rows, as_rows
+from nanopause.decode.thin import aligned
 from nanopause.devices import device, hardware, kernel_checks
 from nanopause.devices.batches import on_device
 from nanopause.devices.hardware import Hardware, Runtime
 from nanopause.devices.kernel_checks import attention_error, choose_attention, choose_matmul, relative_error
 from nanopause.errors import UserError
+from nanopause.runs.start import switched
 from train_kernels import chunked_mean, in_chunks, linear, padded
 
 CPU = torch.device("cpu")
@@ -180,3 +186,31 @@ def test_every_cpu_path_of_linear(rows, width):
         torch.testing.assert_close(linear(x, weight), x @ weight.T, atol=1e-4, rtol=0)
     found, expected = (torch.autograd.grad(y.square().sum(), (x, weight)) for y in (linear(x, weight), x @ weight.T))
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-4)
+
+
+def test_the_switch_draws_on_the_device_and_nothing_on_the_host(monkeypatch):
+    model, drawn, normal = random_model(), set(), torch.nn.init.normal_
+    monkeypatch.setattr(
+        torch.nn.init, "normal_", lambda tensor, **k: drawn.add(tensor.device.type) or normal(tensor, **k)
+    )
+    with pytest.warns(UserWarning, match="meta"):
+        assert switched(model, True, 0, torch.device("meta")).config.free_pause
+    assert drawn == {"meta"}
+
+
+def test_flash_attention_keeps_its_compiled_kernels(monkeypatch):
+    monkeypatch.delenv("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", raising=False)
+    choose_attention("auto", Config(**SHAPE), *FP32)
+    assert os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] == "1"
+
+
+def test_padding_is_no_document_when_end_of_text_is_id_0():
+    rows = as_rows(np.array([[0, 5, 0, 6, -1, -1, -1]]), eot=0)
+    assert on_device(rows, CPU)[2].starts.tolist() == [0, 2, 6]
+
+
+@pytest.mark.parametrize("size", [5, 16, 277])
+def test_a_head_of_any_size_goes_through_aligned_products(size):
+    x, weight = torch.randn(2, 3, 8), torch.randn(size, 8)
+    for head in (aligned, partial(padded, linear)):
+        torch.testing.assert_close(head(x, weight), x @ weight.T)

@@ -1,0 +1,181 @@
+"""The quick decode step against the full forward: compiled, packed, quantised, reused and captured."""
+
+import copy
+import gc
+
+import emulation
+import pytest
+import torch
+from helpers import VARIANTS, random_model, save_model
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from nanopause.data.tokenizer import get_tokenizer
+from nanopause.decode import Decoder, Sampling, decoder, generation, stepper, thin
+from sample import generate, load
+
+BYTES = get_tokenizer("bytes")
+WIDE = dict(d_model=64, head_dim=16, n_layer=2)  # so that there are matrices large enough to pack
+PROMPTS = ["", "a prompt that is longer than the seq_len of 32 tokens"]
+has_fbgemm = pytest.mark.skipif(not thin.works(thin.Fp16), reason="this torch or processor has no FBGEMM")
+
+
+@pytest.fixture(autouse=True)
+def always_pack(monkeypatch):
+    monkeypatch.setattr(decoder, "WORTH_PACKING", 0)
+    monkeypatch.setattr(decoder, "REPAYS_PACKING", 0)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("eager")
+    compiled = torch.compile(stepper.call, backend=counter, fullgraph=True, dynamic=False)
+    monkeypatch.setattr(stepper, "compiled_call", lambda on_gpu: compiled)
+    monkeypatch.setattr(decoder, "compiler_works", lambda device: True)
+    return counter
+
+
+@torch.no_grad()
+def worst_error(model, samples):
+    errors = []
+    for sample in samples:
+        tokens = torch.tensor([[256, *sample.prompt.encode(), *sample.tokens]])
+        expected = model(tokens[:, :-1])[0].log_softmax(1).gather(1, tokens[0, 1:, None])[-len(sample.tokens) :, 0]
+        errors.append((expected - torch.tensor(sample.logprobs)).abs().max().item())
+    return max(errors)
+
+
+def in_fp16(model):
+    """So that packing changes no weight."""
+    return model.half().float()
+
+
+@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+def test_the_compiled_step_is_the_forward_and_no_position_prompt_or_setting_compiles_it_again(compilations, variant):
+    model = in_fp16(random_model(**WIDE | variant))
+    assert worst_error(model, generate(model, BYTES, ["a", "bc"], compile=True, max_new_tokens=3)) < 1e-4
+    graphs = compilations.frame_count
+    for prompts, keys in ((PROMPTS, dict(top_p=0.9)), (["ab", ""], dict(top_k=9, temperature=3.0))):
+        assert worst_error(model, generate(model, BYTES, prompts, compile=True, max_new_tokens=40, **keys)) < 1e-4
+    assert 0 < graphs == compilations.frame_count
+
+
+def test_inductors_step_is_the_forward():
+    model = in_fp16(random_model(**WIDE | VARIANTS["pause"] | dict(n_layer=1, full_every=1)))
+    assert worst_error(model, generate(model, BYTES, PROMPTS, compile=True, max_new_tokens=40)) < 1e-4
+
+
+def test_a_short_sample_never_waits_for_the_compiler_and_a_long_one_only_after_its_first_token(
+    compilations, monkeypatch
+):
+    model = random_model(**WIDE)
+    monkeypatch.setitem(decoder.REPAYS_COMPILING, "cpu", 2 * 20)
+    generate(model, BYTES, "a", max_new_tokens=12, temperature=0)
+    steps = generation.stream(model, BYTES, [generation.Sample("a")], Sampling(12, temperature=0))
+    next(steps)
+    assert compilations.frame_count == 0
+    next(steps)
+    assert compilations.frame_count > 0
+
+
+@has_fbgemm
+def test_packing_leaves_the_model_alone_is_reused_and_sees_any_change(monkeypatch):
+    model, packed, pack = random_model(**WIDE), [], thin.Fp16.__init__
+    before = copy.deepcopy(model.state_dict())
+    monkeypatch.setattr(thin.Fp16, "__init__", lambda self, weight: packed.append(1) or pack(self, weight))
+    assert 1e-4 < worst_error(model, generate(model, BYTES, "a", max_new_tokens=20)) < 0.02
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training and model.blocks[0].ffn.up.matmul is thin.linear
+
+    first, count = generation.IDLE[model], len(packed)
+    model.blocks[1].ffn.down.weight.data[[0, 1]] = 3 * model.blocks[1].ffn.down.weight.data[[1, 0]]
+    model.blocks[0].ffn.up.weight = torch.nn.Parameter(torch.randn(64, 64))
+    assert worst_error(model, generate(model, BYTES, PROMPTS, max_new_tokens=20)) < 0.02
+    assert generation.IDLE[model] is first and len(packed) == count + 2
+    kept = len(generation.IDLE)
+    del model, first
+    gc.collect()
+    assert len(generation.IDLE) < kept
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-7])
+def test_weights_that_16_bits_cannot_hold_are_not_packed(scale):
+    model = in_fp16(random_model(**WIDE))
+    model.blocks[0].ffn.up.weight.data *= scale
+    model.blocks[0].ffn.down.weight.data /= scale
+    assert worst_error(model, generate(model, BYTES, "a", max_new_tokens=9)) < 1e-4
+
+
+@has_fbgemm
+def test_fp32_by_name_is_never_packed(tmp_path):
+    folder = save_model(random_model(**WIDE), tmp_path)
+    for precision in ("auto", "fp32"):
+        model, _ = load(folder, "cpu", precision)
+        assert (worst_error(model, generate(model, BYTES, "a", max_new_tokens=20)) < 1e-4) == (precision == "fp32")
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_int8_is_near_and_a_missing_kernel_falls_back(monkeypatch, kernels):
+    if not kernels:
+        monkeypatch.setattr(thin, "works", lambda kind: False)
+    model = random_model(**WIDE | VARIANTS["pause"])
+    assert 1e-3 < worst_error(model, generate(model, BYTES, PROMPTS, quantize="int8", max_new_tokens=30)) < 0.2
+    assert (worst_error(model, generate(model, BYTES, PROMPTS, max_new_tokens=30)) < 1e-4) != thin.works(thin.Fp16)
+
+
+@has_fbgemm
+def test_packed_int8_keeps_a_small_row_beside_a_large_one_and_an_outlier():
+    torch.manual_seed(0)
+    weight, x = torch.randn(96, 576).sign(), torch.randn(3, 576) * torch.tensor([[1e4], [1e-3], [0]])
+    x[1, 5] *= 100
+    found, expected = thin.PackedInt8(weight)(x), x @ weight.T
+    assert ((found - expected).norm(dim=1) <= 2e-3 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("keys", [dict(window=500, seq_len=500), {}], ids=["whole", "wrapped"])
+def test_a_conversation_computes_only_what_is_new_and_survives_a_changed_past(keys):
+    model, lengths = random_model(**VARIANTS["pause"] | keys), []
+    talker = Decoder(model, BYTES, 1, 1, Sampling(6, temperature=0), exact=True)
+    model.embed.register_forward_hook(lambda module, inputs, output: lengths.append(inputs[0].size(1)))
+    history = [256, 1, 2]
+    for turn in range(4):
+        if turn == 3:
+            history[-12] = (history[-12] + 1) % 256
+        lengths.clear()
+        talker.extend(history)
+        computed, steps = sum(lengths), list(talker.steps())
+        answer = [tokens[0] for tokens, _ in steps]
+        expected = model(torch.tensor([history + answer[:-1]]))[0, -6:].log_softmax(1).amax(1)
+        assert [logprobs[0] for _, logprobs in steps] == pytest.approx(expected.tolist(), abs=1e-4)
+        assert computed == [2, 3, 3, 11 if keys else len(history) - 1][turn]
+        history = history + answer + [7, 8, 9]
+
+
+class Captures(Decoder):
+    def speed_up(self):
+        self.capture_fastest()
+
+
+def test_one_graph_serves_every_prompt_and_capturing_leaves_no_trace(monkeypatch):
+    emulation.install_graphs(monkeypatch)
+    model, graphs = random_model(**VARIANTS["all"]).requires_grad_(False), set()
+    fast, plain = (kind(model, BYTES, 2, 100, Sampling(40, top_k=20), exact=True) for kind in (Captures, Decoder))
+    for prompts in ([[256], [256, 1, 2]], [[256] + [5] * 40] * 2):
+        for each in (fast, plain):
+            each.prefill(prompts)
+        torch.testing.assert_close(list(fast.steps()), list(plain.steps()), atol=1e-4, rtol=0)
+        graphs.add(fast.graph)
+    assert len(graphs) == 1 and fast.graph
+
+
+def test_a_capture_that_fails_restores_the_stream_and_decodes_on(monkeypatch, capsys):
+    def fail(*_, **__):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    current, model = emulation.install_graphs(monkeypatch), random_model()
+    monkeypatch.setattr(emulation.Graph, "__torch_dispatch__", fail)
+    fast, plain = (kind(model, BYTES, 1, 20, Sampling(9), exact=True) for kind in (Captures, Decoder))
+    for each in (fast, plain):
+        each.prefill([[256, 1]])
+    assert list(fast.steps()) == list(plain.steps()) and "without a CUDA graph" in capsys.readouterr().err
+    assert current[-1] is torch.cuda.current_stream()
