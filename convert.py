@@ -1,37 +1,28 @@
 """Hugging Face models in and out.
 
-    python convert.py HuggingFaceTB/SmolLM2-135M --out out/smollm2     # a Llama or Qwen3, from the Hub or a folder
+    python convert.py HuggingFaceTB/SmolLM2-135M --out out/smollm2     # from the Hub or a folder
     python convert.py out/demo --export my-model                       # for transformers and vLLM
 
-An import is a checkpoint for sample.py, eval.py and train.py --init_from. An export can be imported again.
+It imports Llama, Mistral, Qwen2 and Qwen3 models, with their chat templates, and its own exports. An import is a
+checkpoint for sample.py, eval.py and train.py --init_from.
 """
 
 import json
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from nanopause import source
 from nanopause.configurator import fill, parse_flags
-from nanopause.data.tokenizer import SPEC, load_tokenizer, read_tokenizer_json
-from nanopause.errors import UserError, first_line, require, say, script
+from nanopause.data.hub import ask_hub
+from nanopause.data.tokenizer import MODEL_FILES, model_tokenizer
+from nanopause.errors import UserError, require, say, script
 from nanopause.model import Config
 from nanopause.runs.checkpoint import config_from, model_from, open_checkpoint, save_checkpoint
-from nanopause.runs.tensors import Tensors, checksum, read_tensors
-
-NAMES = {  # theirs, as patterns, and ours
-    r"^model\.": "",
-    r"^layers\.": "blocks.",
-    r"^embed_tokens": "embed",
-    r"^lm_head": "head",
-    r"input_layernorm": "attn_norm",
-    r"post_attention_layernorm": "ffn_norm",
-    r"self_attn": "attn",
-    r"mlp": "ffn",
-    r"_proj": "",
-}
+from nanopause.runs.tensors import checksum
+from nanopause.serving.code import UNMARKED_SOURCE, model_digest, was_stock
+from nanopause.serving.families import translate
+from nanopause.serving.weights import as_checkpointed, read_weights, renamed
 
 
 @dataclass(frozen=True)
@@ -42,98 +33,53 @@ class Options:
 
 
 def fetch(name: str, patterns: list[str]) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
+    """The model's folder, with those of these files that it has."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or path.is_absolute() or name.startswith("."):
+        raise UserError(f"{name} is not a folder: give the one that holds config.json, or a name on the Hub")
     hub = require("huggingface_hub", "hf")
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:
-        raise UserError(f"{name} is not a folder, and the Hub did not give it ({first_line(error)})") from None
+    return Path(ask_hub(name, lambda: hub.snapshot_download(name, allow_patterns=patterns)))
 
 
-def translate(theirs: dict[str, Any], name: str) -> Config:
-    """Our config for theirs. What this model cannot represent exactly is refused."""
-    family = theirs.get("model_type")
-    if family == "nanopause":
-        return config_from(theirs["nanopause"], name)
-    rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    scaling = rope.get("rope_type", rope.get("type", "default"))
-    refusals = {
-        f"model_type {family}": family not in ("llama", "qwen3"),
-        "biases (attention_bias or mlp_bias)": theirs.get("attention_bias")
-        or theirs.get("mlp_bias")
-        or family == "qwen2",
-        f"scaled rotary positions (rope_scaling {scaling})": scaling != "default",
-        "partial_rotary_factor": (theirs | rope).get("partial_rotary_factor") not in (None, 1),
-        f"hidden_act {theirs.get('hidden_act')}": theirs.get("hidden_act", "silu") not in ("silu", "swish"),
-        "sliding layers (use_sliding_window)": theirs.get("use_sliding_window"),
-        "quantised weights (quantization_config)": theirs.get("quantization_config"),
-    }
-    if found := [what for what, present in refusals.items() if present]:
+def exported_config(theirs: dict[str, Any], name: str) -> Config:
+    """An edited model is imported only by the code that exported it."""
+    folder = fetch(name, list(UNMARKED_SOURCE))
+    stock = was_stock(theirs, lambda file: (folder / file).read_bytes() if (folder / file).exists() else None)
+    if not stock and theirs.get("source_digest") != model_digest():
         raise UserError(
-            f"{name} has {' and '.join(found)}, which nanopause cannot represent: take a plain Llama or Qwen3"
+            f"{name} was exported from an edited model.py, and this code would compute another model: "
+            "run convert.py in the fork that exported it"
         )
-    heads, width, context = theirs["num_attention_heads"], theirs["hidden_size"], theirs["max_position_embeddings"]
-    return Config(
-        n_layer=theirs["num_hidden_layers"],
-        d_model=width,
-        n_head=heads,
-        n_kv_head=theirs.get("num_key_value_heads") or heads,
-        head_dim=theirs.get("head_dim") or (128 if family == "qwen3" else width // heads),
-        d_ffn=theirs["intermediate_size"],
-        vocab_size=theirs["vocab_size"],
-        seq_len=context,
-        window=context,
-        full_every=1,
-        rope_fraction=1.0,
-        rope_theta=float((theirs | rope).get("rope_theta", 10_000)),
-        qk_norm=family == "qwen3",
-        norm_eps=theirs.get("rms_norm_eps", 1e-6),
-        tie_embeddings=theirs.get("tie_word_embeddings", False),
-    )
-
-
-def read_weights(folder: Path) -> Tensors:
-    index = folder / "model.safetensors.index.json"
-    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    weights = {}
-    for path in (folder / Path(file).name for file in files):
-        if not path.exists():
-            raise UserError(f"{folder} has no {path.name}: only safetensors are read, since a pickle can run code")
-        for name, tensor in read_tensors(path).items():
-            for pattern, ours in NAMES.items():
-                name = re.sub(pattern, ours, name)
-            if not name.endswith("rotary_emb.inv_freq"):
-                weights[name] = tensor
-    return weights
+    return config_from(theirs["nanopause"], name)
 
 
 def import_model(name: str, out: Path, eot: str | None) -> None:
     try:
-        config = translate(json.loads((fetch(name, ["config.json"]) / "config.json").read_bytes()), name)
-    except (KeyError, ValueError) as error:
-        raise UserError(
-            f"the config.json of {name} is not a Llama's or Qwen3's ({type(error).__name__}: {error})"
-        ) from None
-    folder = fetch(name, ["tokenizer.json", SPEC, "vocab.tiktoken", "model*.safetensors*"])
-    tokenizer = (
-        load_tokenizer(folder)
-        if (folder / SPEC).exists()
-        else read_tokenizer_json(folder / "tokenizer.json", Path(name).name, eot)
-    )
+        theirs = json.loads((fetch(name, ["config.json"]) / "config.json").read_bytes())
+        is_export = theirs.get("model_type") == "nanopause"
+        config = exported_config(theirs, name) if is_export else translate(theirs, name)
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"the config.json of {name} is damaged ({type(error).__name__}: {error}): mend it") from None
+    if not source.is_stock() and theirs.get("source_digest") != model_digest():
+        say(f"model.py has been edited, so this checkpoint may not compute what {name} does")
+
+    folder = fetch(name, [*MODEL_FILES, "model*.safetensors*"])
+    tokenizer = model_tokenizer(folder, Path(name).name, eot)
     if tokenizer.vocab_size > config.vocab_size:
-        raise UserError(
-            f"{name} has {tokenizer.vocab_size} ids in its tokenizer and only {config.vocab_size} embeddings"
-        )
-    weights = read_weights(folder)
-    if config.tie_embeddings and "head.weight" in weights:
-        if torch.equal(weights["head.weight"], weights.setdefault("embed.weight", weights["head.weight"])):
-            del weights["head.weight"]
-        else:
-            config = replace(config, tie_embeddings=False)
-    model = model_from(config, weights, name)
+        sizes = f"{tokenizer.vocab_size} ids in its tokenizer and only {config.vocab_size} embeddings"
+        raise UserError(f"{name} has {sizes}: put its own tokenizer.json beside it")
+    if is_export:
+        weights = as_checkpointed(read_weights(folder), config)
+    else:
+        weights = renamed(read_weights(folder), config.tie_embeddings)
+        config = replace(config, tie_embeddings=config.tie_embeddings and "head.weight" not in weights)
+    model = model_from(config, weights, name, "check that its config.json belongs to its weights")
     save_checkpoint(out, 0, model, tokenizer, {}, train={}, id=checksum(weights), source=Path(name).name)
-    say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters from {name}")
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    template = ", with its chat template" if tokenizer.chat_template else ""
+    say(f"{out}: {parameters:,} parameters and a context of {config.context:,} from {name}{template}")
 
 
 @script
@@ -143,7 +89,8 @@ def main() -> None:
     target = options.out or options.export
     if len(names) != 1 or target is None or (options.out and options.export):
         raise UserError("use python convert.py HUB_NAME_OR_FOLDER --out DIR, or python convert.py RUN --export DIR")
-    if target.exists() and any(path.name != ".saving" for path in target.iterdir()):
+    leftovers = (".saving", ".code", "code") if options.out else ()  # of an import that was cut short
+    if target.exists() and any(path.name not in leftovers for path in target.iterdir()):
         raise UserError(f"{target} is not empty: name a new folder")
     if options.out:
         import_model(names[0], target, options.eot)

@@ -1,10 +1,11 @@
 import json
 import os
 import random
+import shutil
 
 import pytest
 import torch
-from helpers import VARIANTS, finish, random_model, run, save_model, spawn, tensors
+from helpers import ROOT, VARIANTS, finish, random_model, refusal, run, save_model, spawn, tensors
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, dynamic_module_utils
 
@@ -34,9 +35,8 @@ for folder in sys.argv[2:]:
 
 
 def test_an_export_runs_without_nanopause_and_gives_our_logits_and_samples(tmp_path):
-    models = {
-        name: random_model(**keys, tie_embeddings=name != "token").bfloat16().float() for name, keys in VARIANTS.items()
-    }
+    names = ("token", "shared", "window")  # test_transformers.py has the others
+    models = {name: random_model(**VARIANTS[name], tie_embeddings=name != "token").bfloat16().float() for name in names}
     for name, model in models.items():
         run("convert", save_model(model, tmp_path / "runs" / name), "--export", tmp_path / name)
     env = os.environ | dict(HF_HOME=str(tmp_path / "hf"), HF_HUB_OFFLINE="1")
@@ -70,9 +70,19 @@ def test_an_export_is_named_and_described_and_imports_again(trained, tmp_path):
     assert there.config == back.config and there.tokenizer().fingerprint == back.tokenizer().fingerprint
 
 
+def test_an_export_of_version_0_1_imports_unless_it_was_edited(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/export_0_1.zip", tmp_path / "hf")
+    run("convert", tmp_path / "hf", "--out", tmp_path / "back")
+    tokens = torch.arange(170)[None]
+    loss = open_checkpoint(tmp_path / "back").model()(tokens[:, :-1], tokens[:, 1:])
+    assert loss.item() == pytest.approx(float((tmp_path / "hf/expected_loss.txt").read_text()), abs=1e-5)
+    (tmp_path / "hf/model.py").write_text((tmp_path / "hf/model.py").read_text().replace("F.silu", "F.gelu"))
+    assert "edited model.py" in refusal("convert", tmp_path / "hf", "--out", tmp_path / "fork")
+
+
 @pytest.mark.parametrize("kind", ["bytes", "cl100k_base", "bpe", "characters"])
 def test_the_exported_tokenizer_gives_our_ids(tmp_path, bpe, tiktoken_encoding, monkeypatch, kind):
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
     ours = (
         get_tokenizer(str(bpe) if kind == "bpe" else kind)
         if kind != "characters"

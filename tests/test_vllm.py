@@ -2,18 +2,26 @@
 
 import json
 import random
+import shutil
 import signal
 import urllib.request
 
 import pytest
 import torch
-from helpers import VARIANTS, finish, free_port, random_model, run, save_model, spawn, wait_until
+from helpers import ROOT, VARIANTS, finish, free_port, random_model, run, save_model, spawn, wait_until
 
 from nanopause.data.tokenizer import get_tokenizer
+from nanopause.runs.checkpoint import open_checkpoint
 from sample import generate
 
 pytestmark = pytest.mark.vllm
 ENGINE = dict(dtype="float32", enforce_eager=True, max_model_len=512, max_num_batched_tokens=64, max_num_seqs=4)
+STRETCH = dict(rope_stretch=8.0, rope_stretch_from=16.0, rope_stretch_to=64.0)
+SHAPES = dict(
+    control=dict(full_every=4, qkv_bias=True),
+    pause=dict(qkv_bias=True, seq_len=32, context=200, **STRETCH),
+    token=dict(head_dim=96, tie_embeddings=False, qk_norm=False),
+)
 SCRIPT = """
 import json, sys
 from vllm import LLM, SamplingParams
@@ -40,10 +48,19 @@ def offline(folder, batches):
     return spawn("script.py", folder / "hf", json.dumps(ENGINE), json.dumps(batches), "results.json", cwd=folder)
 
 
-@pytest.mark.parametrize("name", ["control", "pause", "token", "shared"])
+@pytest.mark.parametrize("name", ["control", "pause", "token", "shared", "split"])
 def test_logprobs_equal_ours_in_batches_with_chunked_prefill_and_a_prefix_hit(tmp_path, name):
-    other_shape = dict(head_dim=96, tie_embeddings=False, qk_norm=False) if name == "token" else {}
-    model, rng = exported(tmp_path, **VARIANTS[name], **other_shape), random.Random(0)
+    assert_same_logprobs(tmp_path, exported(tmp_path, **VARIANTS[name], **SHAPES.get(name, {})))
+
+
+def test_an_export_of_version_0_1_is_served(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/export_0_1.zip", tmp_path / "hf")
+    run("convert", tmp_path / "hf", "--out", tmp_path / "run")
+    assert_same_logprobs(tmp_path, open_checkpoint(tmp_path / "run").model())
+
+
+def assert_same_logprobs(tmp_path, model):
+    rng = random.Random(0)
     prompts = [[256, *rng.choices(range(256), k=length)] for length in (2, 45, 300)]
     finish(offline(tmp_path, [prompts, [prompts[2][:280] + [1, 2, 3]]]))
     results = json.loads((tmp_path / "results.json").read_text())
@@ -57,6 +74,12 @@ def test_logprobs_equal_ours_in_batches_with_chunked_prefill_and_a_prefix_hit(tm
 def test_pause_window_is_refused_by_name(tmp_path):
     exported(tmp_path, **VARIANTS["window"])
     assert "cannot serve pause_window" in "".join(finish(offline(tmp_path, []), status=1))
+
+
+def test_an_edited_model_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("nanopause.source.STOCK", "another")
+    exported(tmp_path)
+    assert "cannot serve a model from an edited model.py" in "".join(finish(offline(tmp_path, []), status=1))
 
 
 def test_vllm_serve_answers_a_request(tmp_path):

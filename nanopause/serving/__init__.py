@@ -1,4 +1,4 @@
-"""Exports for transformers, and the vLLM plugin. The core does not depend on any of this."""
+"""Hugging Face models in and out, and the vLLM plugin. The core does not depend on any of this."""
 
 
 def register_with_vllm() -> None:

@@ -6,7 +6,9 @@ and only the import statements change.
 
 import ast
 import hashlib
+from collections.abc import Callable
 from importlib.util import resolve_name
+from typing import Any
 
 from nanopause import source
 
@@ -14,12 +16,26 @@ WRAPPER = {
     "nanopause.serving.configuration_nanopause": "configuration_nanopause",
     "nanopause.serving.modeling_nanopause": "modeling_nanopause",
 }
+# The exports of version 0.1 do not say whether they were edited. These are their files, and their digest if not.
+UNMARKED_SOURCE, UNMARKED_STOCK = ("model.py", "train_kernels.py"), "2596d541e60c58db"
+
+
+def digest(files: list[bytes]) -> str:
+    """Of some source, but for comments and layout."""
+    trees = [source.structure(ast.parse(code)) for code in files]
+    return hashlib.sha256(repr(trees).encode()).hexdigest()[:16]
 
 
 def model_digest() -> str:
-    """Of the model's source, but for comments and layout."""
-    trees = [source.structure(source.parse(path)) for path in source.model_files().values()]
-    return hashlib.sha256(repr(trees).encode()).hexdigest()[:16]
+    return digest([source.read(path) for path in source.model_files().values()])
+
+
+def was_stock(config: dict[str, Any], read: Callable[[str], bytes | None]) -> bool:
+    """Whether the export with this config.json came from unedited source. `read` gives its files."""
+    if "stock" in config:
+        return config["stock"]
+    files = [code for name in UNMARKED_SOURCE if (code := read(name))]
+    return not files or digest(files) == UNMARKED_STOCK
 
 
 def flat_name(file: str) -> str:

@@ -71,6 +71,7 @@ def model_card(checkpoint: Checkpoint, name: str, parameters: int, tokenizer: To
 def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[str, dict[str, Any]]:
     config = checkpoint.config
     ids = dict(bos_token_id=tokenizer.eot, eos_token_id=list(tokenizer.stops), pad_token_id=tokenizer.eot)
+    streams = 2 if config.free_pause and not config.state_layers else 1
     silent = tokenizer.silent_ids(config.vocab_size)
     named_tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token"), eot)
     if tokenizer.chat_template:  # it is rendered with these, and must not see one that it never had
@@ -90,7 +91,7 @@ def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[s
             vocab_size=config.vocab_size,
             hidden_size=config.d_model,
             num_hidden_layers=config.n_layer,
-            num_attention_heads=config.n_head * (1 + config.free_pause),  # as one attention call sees them
+            num_attention_heads=config.n_head * streams,  # as one attention call sees them
             num_key_value_heads=config.n_kv_head,
             head_dim=config.head_dim,
             max_position_embeddings=max(MAX_POSITIONS, config.context),
