@@ -3,6 +3,7 @@ import json
 import math
 import random
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ import yaml
 from helpers import VARIANTS, prose, random_model, refusal, run, run_json, save_model, serving, write_jsonl
 
 from nanopause.data.tokenizer import get_tokenizer
+from nanopause.errors import UserError
 from nanopause.evaluation import core
+from nanopause.evaluation.harness import NanopauseLM
 from nanopause.evaluation.options import Option, score_options
 from nanopause.runs.log import read_log
-from sample import generate
 
 BYTES = get_tokenizer("bytes")
 
@@ -129,14 +131,63 @@ def test_core_from_a_downloaded_bundle(saved, tmp_path):
     assert [core.pooled([score] * 22, whole)["task"] for whole in (True, False)] == ["CORE", "mean of 22 tasks"]
 
 
+def test_core_with_max_items_draws_its_shots_from_the_items_that_it_keeps(monkeypatch):
+    items, seen = [dict(query=f"q{i}", choices=["y", "n"], gold=0) for i in range(50)], []
+    monkeypatch.setattr(core, "score_options", lambda *given: seen.append(given[1]) or score_options(*given))
+    for limit in (10, 1):
+        assert (
+            core.score_task(random_model(), BYTES, core.Task("t", "multiple_choice", 2, " ", 0, items), limit)["items"]
+            == limit
+        )
+    for groups, kept in zip(seen, (10, 3), strict=True):
+        shots = "".join(f"q{i} y\n\n" for i in random.Random(1234).sample(range(1, kept), 2))
+        assert BYTES.decode(groups[0][0].tokens) == shots + "q0 y"
+
+
+def requests(*arguments):
+    return [SimpleNamespace(args=args) for args in arguments]
+
+
+def test_the_adapter_gives_what_hflm_gives_on_the_export(tmp_path, bpe, monkeypatch):
+    from lm_eval.models.huggingface import HFLM
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
+    tokenizer, texts = get_tokenizer(str(bpe)), ["", "a", "the c", "the cat ", *prose(4), " ".join(prose(12))]
+    model = random_model(**VARIANTS["pause"], vocab_size=300, seq_len=16, context=32).bfloat16().float()
+    run("convert", save_model(model, tmp_path / "run", tokenizer), "--export", tmp_path / "hf")
+    ours = NanopauseLM(model, tokenizer)
+    theirs = HFLM(str(tmp_path / "hf"), trust_remote_code=True, dtype="float32", device="cpu", batch_size=4)
+
+    pairs = requests(*[(text, ending) for text in texts for ending in ("at sat on", " a mat", " 世界 x")])
+    assert ours.loglikelihood(pairs) == [(pytest.approx(p, abs=1e-4), hit) for p, hit in theirs.loglikelihood(pairs)]
+
+    (said,) = ours.generate_until(requests((texts[-1], dict(max_gen_toks=9))))
+    arguments = [
+        dict(until=[said[-1], "\n\n"], max_gen_toks=9, do_sample=False, temperature=0.7),
+        dict(until="at", max_new_tokens=5, num_beams=1),
+        dict(max_tokens=20, temperature=0.5, top_k=1),
+    ]
+    prompts = requests(*[(text, keys) for text in texts for keys in arguments])
+    assert ours.generate_until(prompts) == theirs.generate_until(prompts)
+    with pytest.raises(UserError, match="num_beams=10"):
+        ours.generate_until(requests(("a", dict(num_beams=10))))
+
+    theirs.add_bos_token = False  # or it opens a text with end-of-text twice, and scores the second
+    wholes = requests(*[(text,) for text in texts])
+    assert ours.loglikelihood_rolling(wholes) == pytest.approx(theirs.loglikelihood_rolling(wholes), rel=1e-5)
+
+
 def test_lm_eval_runs_each_request_type(saved, tmp_path, monkeypatch):
     model, folder = saved
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     docs = []
     for text in ("a cat", "a text that is longer than the seq_len of 32"):
-        said = generate(model, BYTES, text, max_new_tokens=6, temperature=0)[0].text
-        gold = max((0, 1), key=lambda i: logprobs(model, [256, *f"{text} {'xy'[i]}".encode()][-32:])[0][-2:].sum())
+        tokens = [256, *text.encode()][-26:]
+        for _ in range(6):
+            tokens.append(model(torch.tensor([tokens]))[0, -1].argmax().item())
+        said = BYTES.decode(tokens[-6:])
+        gold = max((0, 1), key=lambda i: logprobs(model, [256, *f"{text} {'xy'[i]}".encode()][-33:])[0][-2:].sum())
         docs.append(dict(text=text, gold=gold, said=said))
     write_jsonl(tmp_path / "docs.jsonl", docs)
     common = dict(
@@ -154,7 +205,8 @@ def test_lm_eval_runs_each_request_type(saved, tmp_path, monkeypatch):
             yaml.dump(dict(task=name, doc_to_text="text", **common, **keys, **metrics))
         )
     results = {r["task"]: r for r in run_json("eval", folder, "--lm_eval=pick,roll,write", "--include_path", tmp_path)}
-    bits = -sum(rolling(model, doc["text"]) for doc in docs) / math.log(2) / sum(len(doc["text"]) for doc in docs)
+    nats = -sum(NanopauseLM(model, BYTES).loglikelihood_rolling(requests(*[(doc["text"],) for doc in docs])))
+    bits = nats / math.log(2) / sum(len(doc["text"]) for doc in docs)
     assert (results["pick"]["acc"], results["write"]["exact_match"]) == (1, 1)
     assert results["roll"]["bits_per_byte"] == pytest.approx(bits, rel=1e-5)
 

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import urllib.request
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,8 @@ def read_tasks(folder: Path) -> list[Task]:
 
 
 def score_task(model: GPT, tokenizer: Tokenizer, task: Task, limit: int | None) -> dict[str, Any]:
+    if limit:  # nanochat draws the shots from the items that it keeps, and fails if they are too few
+        task = replace(task, items=task.items[: max(limit, task.shots + 1)])
     groups = [task.options(index, tokenizer) for index in range(len(task.items))[:limit]]
     results = score_options(model, groups, task.label)
     correct = sum(task.is_right(index, groups[index], result) for index, result in enumerate(results))

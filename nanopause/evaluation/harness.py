@@ -1,77 +1,105 @@
-"""The adapter for EleutherAI's lm-eval."""
+"""The adapter for EleutherAI's lm-eval. It splits, cuts and stops as lm-eval's own HFLM does."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from lm_eval import simple_evaluate
-from lm_eval.api.model import LM
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from nanopause.data.tokenizer import Tokenizer
-from nanopause.decode.decoder import Sampling
-from nanopause.decode.generation import Sample, stream
+from nanopause.decode.generation import Sample, decoder_for, stream_tokens
+from nanopause.decode.sampling import Sampling
 from nanopause.devices.ranks import gather, rank, world_size
 from nanopause.errors import UserError
-from nanopause.evaluation.options import Option, score_options, shared_length
+from nanopause.evaluation.options import Option, score_options
 from nanopause.model import GPT
 
 GENERATION_BATCH = 16
+OPTIONS_A_GROUP = 8
+NO_EFFECT = dict(num_beams=1, repetition_penalty=1, length_penalty=1, no_repeat_ngram_size=0, min_p=0)
 
 
-class NanopauseLM(LM):
+def read_arguments(arguments: dict[str, Any]) -> tuple[Sampling, list[str]]:
+    """A task's generation_kwargs as our sampling and its stop strings."""
+    keys = normalize_gen_kwargs(arguments, Sampling.max_new_tokens)
+    limit, stops, samples = keys.pop("max_gen_toks"), keys.pop("until"), keys.pop("do_sample")
+    temperature = float(keys.pop("temperature", 1))
+    top_k, top_p = keys.pop("top_k", 50), keys.pop("top_p", 1.0)  # the defaults of transformers
+    if unknown := [f"{key}={value}" for key, value in keys.items() if value != NO_EFFECT.get(key)]:
+        fix = "export the model with convert.py, and run `lm_eval --model hf` on that"
+        raise UserError(f"this task generates with {', '.join(unknown)}, which nanopause's decoder lacks: {fix}")
+    sampling = Sampling(limit, temperature, max(0, top_k or 0), top_p or 1.0) if samples else Sampling(limit, 0.0)
+    return sampling, [stop for stop in stops if stop]
+
+
+def in_parts(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+class NanopauseLM(TemplateLM):
     """Under torchrun every rank gets every request and returns every result, but computes only its share."""
 
     def __init__(self, model: GPT, tokenizer: Tokenizer) -> None:
         super().__init__()
-        self.model, self.tokenizer = model, tokenizer
+        self.model, self.tokenizer, self.max_length = model, tokenizer, model.config.context
 
-    def encode(self, text: str) -> list[int]:
-        return [self.tokenizer.eot, *self.tokenizer.encode(text)]
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eot
 
-    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        groups: dict[str, list[Option]] = defaultdict(list)
-        for context, continuation in (request.args for request in requests):
-            tokens = self.encode(context + continuation)  # a context's trailing space belongs to what follows it
-            groups[context].append(Option(tokens, len(tokens) - shared_length([tokens, self.encode(context.rstrip())])))
-        chunks = [
-            (context, options[i : i + 8]) for context, options in groups.items() for i in range(0, len(options), 8)
-        ]
-        results: dict[str, list[tuple[float, bool]]] = defaultdict(list)
-        for (context, _), found in zip(chunks, score_options(self.model, [chunk for _, chunk in chunks]), strict=True):
-            results[context] += found
-        return [results[request.args[0]].pop(0) for request in requests]
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        tokens = self.tokenizer.encode(string)
+        return tokens if add_special_tokens is False else [self.tokenizer.eot, *tokens]
 
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        seq_len, totals = self.model.config.seq_len, [0.0] * len(requests)
-        texts = (self.encode(request.args[0]) for request in requests)
-        rows = [
-            (i, text[at : at + seq_len + 1]) for i, text in enumerate(texts) for at in range(0, len(text) - 1, seq_len)
-        ]
-        results = score_options(self.model, [[Option(row, len(row) - 1)] for _, row in rows])
-        for (i, _), (result,) in zip(rows, results, strict=True):
-            totals[i] += result.logprob
+    def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        """A request is (key, context, continuation). Those with one context share the work on it."""
+        alike = defaultdict(list)
+        for index, (_, context, _) in enumerate(requests):
+            alike[tuple(context)].append(index)
+        groups = [group for indices in alike.values() for group in in_parts(indices, OPTIONS_A_GROUP)]
+        options = [Option(context + continuation, len(continuation)) for _, context, continuation in requests]
+        longest = self.max_length + 1  # the last token is only a target
+        scored = score_options(self.model, [[options[index] for index in group] for group in groups], "", longest)
+        results = {}
+        for group, found in zip(groups, scored, strict=True):
+            results.update(zip(group, found, strict=True))
+        return [results[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        windows, totals = [], [0.0] * len(requests)
+        for index, request in enumerate(requests):
+            tokens = self.tokenizer.encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.tokenizer.eot, self.max_length, context_len=1):
+                windows.append((index, *make_disjoint_window(window)))
+        for (index, _, _), (logprob, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
+            totals[index] += logprob
         return totals
 
-    def generate_until(self, requests: list[Any]) -> list[str]:
+    def complete(self, contexts: list[str], sampling: Sampling, stops: list[str]) -> list[str]:
+        prompts = [self.tok_encode(context) for context in contexts]
+        if (room := self.max_length - sampling.max_new_tokens) > 0:  # HFLM fails without room, and our windows slide
+            prompts = [prompt[-room:] for prompt in prompts]
+        samples = [Sample(context) for context in contexts]
+        with decoder_for(self.model, self.tokenizer, prompts, sampling, exact=True) as decoder:
+            for _ in stream_tokens(decoder, self.tokenizer, samples):
+                running = [sample for sample in samples if sample.tokens[-1] not in self.tokenizer.stops]
+                if all(any(stop in sample.text for stop in stops) for sample in running):
+                    break
+        return [postprocess_generated_text(self.tokenizer.decode(sample.tokens), stops, None) for sample in samples]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         alike, texts = defaultdict(list), {}
         for index in range(rank(), len(requests), world_size()):
             alike[repr(requests[index].args[1])].append(index)
         for indices in alike.values():
-            keys = requests[indices[0]].args[1]
-            stops = [keys["until"]] if isinstance(keys.get("until"), str) else keys.get("until") or []
-            temperature = keys.get("temperature", 1.0 if keys.get("do_sample") else 0.0) * keys.get("do_sample", True)
-            for start in range(0, len(indices), GENERATION_BATCH):
-                batch = indices[start : start + GENERATION_BATCH]
-                samples = [Sample(requests[index].args[0]) for index in batch]
-                limit = keys.get("max_gen_toks", 256)
-                sampling = Sampling(limit, temperature, keys.get("top_k", 0), keys.get("top_p", 1.0), seed=batch[0])
-                for _ in stream(self.model, self.tokenizer, samples, sampling):
-                    if all(any(stop in sample.text for stop in stops if stop) for sample in samples):
-                        break
-                for index, sample in zip(batch, samples, strict=True):
-                    texts[index] = min(
-                        (sample.text.split(stop)[0] for stop in stops if stop), key=len, default=sample.text
-                    )
+            sampling, stops = read_arguments(requests[indices[0]].args[1])
+            for batch in in_parts(indices, GENERATION_BATCH):
+                contexts = [requests[index].args[0] for index in batch]
+                texts |= dict(zip(batch, self.complete(contexts, replace(sampling, seed=batch[0]), stops), strict=True))
         texts = {index: text for part in gather(texts) for index, text in part.items()}
         return [texts[index] for index in range(len(requests))]
 

@@ -32,8 +32,8 @@ def shared_length(sequences: Sequence[list[int]]) -> int:
     return next((i for i, column in columns if len(set(column)) > 1), min(map(len, sequences)))
 
 
-def split(place: int, options: list[Option], seq_len: int) -> Group:
-    options = [Option(tokens[-max(seq_len, scored + 1) :], scored) for tokens, scored in options]
+def split(place: int, options: list[Option], longest: int) -> Group:
+    options = [Option(tokens[-max(longest, scored + 1) :], scored) for tokens, scored in options]
     shared = min(shared_length([o.tokens for o in options]), *(len(o.tokens) - max(1, o.scored) - 1 for o in options))
     shared = shared if 8 * shared > len(options[0].tokens) else 0  # a short prefix saves less than its cache costs
     return Group(place, options[0].tokens[:shared], [Option(tokens[shared:], scored) for tokens, scored in options])
@@ -90,10 +90,14 @@ def score_batch(model: GPT, groups: list[Group]) -> list[list[Result]]:
     return [[next(results) for _ in group.tails] for group in groups]
 
 
-def score_options(model: GPT, groups: list[list[Option]], label: str = "") -> list[list[Result]]:
-    """A result for each option of each group, from at most its last seq_len tokens. The ranks share the batches."""
+def score_options(model: GPT, groups: list[list[Option]], label: str = "", longest: int = 0) -> list[list[Result]]:
+    """A result for each option of each group, from its last `longest` tokens, by default the model's context.
+
+    The ranks share the batches.
+    """
+    longest = longest or model.config.context
     budget = 8192 if model.embed.weight.is_cpu else 65_536
-    batches = list(batched([split(i, options, model.config.seq_len) for i, options in enumerate(groups)], budget))
+    batches = list(batched([split(i, options, longest) for i, options in enumerate(groups)], budget))
     found: dict[int, list[Result]] = {}
     for batch in tqdm(batches[rank() :: world_size()], label, leave=False, disable=True if rank() else None):
         found.update(zip((group.place for group in batch), score_batch(model, batch), strict=True))
