@@ -64,7 +64,7 @@ class NanopauseLM(TemplateLM):
         options = [Option(context + continuation, len(continuation)) for _, context, continuation in requests]
         longest = self.max_length + 1  # the last token is only a target
         scored = score_options(self.model, [[options[index] for index in group] for group in groups], "", longest)
-        results = {}
+        results: dict[int, tuple[float, bool]] = {}
         for group, found in zip(groups, scored, strict=True):
             results.update(zip(group, found, strict=True))
         return [results[index] for index in range(len(requests))]
@@ -92,7 +92,8 @@ class NanopauseLM(TemplateLM):
         return [postprocess_generated_text(self.tokenizer.decode(sample.tokens), stops, None) for sample in samples]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        alike, texts = defaultdict(list), {}
+        alike = defaultdict(list)
+        texts: dict[int, str] = {}
         for index in range(rank(), len(requests), world_size()):
             alike[repr(requests[index].args[1])].append(index)
         for indices in alike.values():
