@@ -18,9 +18,11 @@ from nanopause.comparison.records import (
 )
 from nanopause.comparison.timing import set_times
 from nanopause.evaluation.intervals import RISK
-from nanopause.model import PAUSE_KEYS
 
 COSTS = {"tokens": "tokens", "seconds": "time", "flops": "FLOPs"}  # as the log and the reader name them
+
+# Not PAUSE_KEYS: a fork adds its own keys to those so that they branch, and their gain is not the pause's.
+FORMS_OF_PAUSE = ("pause_start", "shared_ffn", "pause_window", "pause_from_token", "state_layers")
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def examine(pairing: Pairing, line: Line | None, risk: float) -> Finding:
         others += changed_origins(run, pairing.theirs[seed]) + changed_speed_keys(run, pairing.theirs[seed])
 
     method = None
-    only_pause = not others and set(keys) <= {"pause_start", *PAUSE_KEYS, *set(arm.swept).intersection(control.swept)}
+    only_pause = not others and set(keys) <= {*FORMS_OF_PAUSE, *set(arm.swept).intersection(control.swept)}
     if only_pause and control.first.standard and not arm.first.standard:
         method = "split depth" if arm.first.keys.get("state_layers") else "the pause"
 
