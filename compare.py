@@ -26,7 +26,7 @@ from nanopause.comparison.records import DIVERGED
 from nanopause.comparison.report import make_report, read_runs
 from nanopause.comparison.text import as_markdown, as_rows
 from nanopause.configurator import fill, parse_flags, read_configs
-from nanopause.data.dataset import Dataset
+from nanopause.data.dataset import Dataset, in_use
 from nanopause.devices.hardware import Hardware
 from nanopause.devices.ranks import on_first_rank, rank
 from nanopause.errors import Diverged, UserError, say, script
@@ -158,7 +158,11 @@ def main() -> None:
         raise UserError("name a folder for the comparison: python compare.py [CONFIG...] --out DIR")
     if not find_spec("matplotlib"):
         say('there will be no figure: for one, run pip install ".[plot]" in a nanopause clone')
-    folders = options.report or run_comparison(read_configs(files, Config, Settings) | flags, options)
+    folders = options.report
+    if not folders:
+        values = read_configs(files, Config, Settings) | flags
+        with in_use(fill(Settings, values).data):  # between runs too
+            folders = run_comparison(values, options)
     if folders and rank() == 0:
         write_report(folders, Path(flags["out"]), options.json)
 

@@ -87,21 +87,24 @@ def gain_on(
 def loss_on(data: Dataset, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
     if len(data.val) < 2:
         raise UserError(f"there is no text to score in {options.text or options.data}")
-    if data.caveat:
-        say(data.caveat)
     limit, rows = limit or len(data.val), options.micro_batch or max(1, 8192 // checkpoint.config.seq_len)
     if options.against:
-        yield gain_on(data, limit, rows, checkpoint, options, hardware)
+        result = gain_on(data, limit, rows, checkpoint, options, hardware)
     else:
         score = score_tokens(scorer(checkpoint, hardware), data, limit, rows, bar=True)
-        yield dict(loss=score.loss, bpb=score.bpb, tokens=score.tokens)
+        result = dict(loss=score.loss, bpb=score.bpb, tokens=score.tokens)
+    if data.caveat:
+        say(data.caveat)
+        if options.json:
+            result["caveat"] = data.caveat
+    yield result
 
 
 def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
     trained = checkpoint.facts["train"]
     if not (folder := options.data or trained.get("data")):
         raise UserError(f"{checkpoint.path} has no data of its own: pass --data or --text")
-    data = open_dataset(folder)
+    data = open_dataset(folder).as_trained(checkpoint.tokenizer(), checkpoint.facts.get("data_fingerprint"))
     checkpoint.check_tokenizer(data.tokenizer, folder)
     own = data.fingerprint == checkpoint.facts.get("data_fingerprint")
     if not own and not options.data:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import prose, random_model, refusal, run, run_json, save_model, write_jsonl
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nanopause.data.dataset import open_dataset
 from nanopause.data.loader import as_rows
@@ -89,11 +90,11 @@ def test_a_run_is_scored_on_its_own_data_with_its_training_frequencies(trained):
 def test_the_page_holds_the_text_as_text_and_fetches_nothing(pair, bpe, tmp_path, with_bpe):
     if with_bpe:
         tokenizer = get_tokenizer(str(bpe))
-        models = [random_model(seed, vocab_size=tokenizer.vocab_size) for seed in (1, 2)]
+        both = [random_model(seed, vocab_size=tokenizer.vocab_size) for seed in (1, 2)]
         pair = [
-            save_model(models[0], tmp_path / "a", tokenizer),
+            save_model(both[0], tmp_path / "a", tokenizer),
             "--against",
-            save_model(models[1], tmp_path / "b", tokenizer),
+            save_model(both[1], tmp_path / "b", tokenizer),
         ]
     (tmp_path / "<u>.txt").write_text(HOSTILE, encoding="utf-8")
     (result,) = run_json("eval", *pair, "--text", tmp_path / "<u>.txt", "--html", tmp_path / "new/page.html")
@@ -130,6 +131,16 @@ def test_each_layers_streams_go_through_the_head(data, keys, streams):
         model.blocks[0].ffn.down.weight.zero_()
         expected = F.cross_entropy(model.logits(model.norm(model.embed(tokens[:8]))), tokens[1:]).item()
     assert by_layer(model, dataset, 8)[0][streams[0][0]] == pytest.approx(expected)
+
+
+def test_text_that_the_tokenizer_lost_is_flagged(tmp_path):
+    inner = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "cat": 2}, unk_token="<unk>"))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
+    inner.save(str(tmp_path / "tokenizer.json"))
+    folder = save_model(random_model(vocab_size=3), tmp_path / "model", get_tokenizer(str(tmp_path / "tokenizer.json")))
+    (tmp_path / "a.txt").write_text("cat мир cat", encoding="utf-8")
+    for more in ([], ["--against", folder]):
+        assert "lost" in run_json("eval", folder, "--text", tmp_path / "a.txt", *more)[0]["caveat"]
 
 
 def test_what_cannot_be_paired_is_refused(pair, bpe, data, tmp_path):
