@@ -59,6 +59,12 @@ def headline(report: Report, finding: Finding) -> str:
     return f"{subject[0].upper()}{subject[1:]} {standing} here."
 
 
+def why_untimed(machines: set[str]) -> str:
+    if len(machines) > 1:
+        return f"the runs were timed on different hardware ({'; '.join(sorted(machines))})"
+    return "that takes a longer control that ends below the control, to price the difference in time"
+
+
 def cautions(report: Report, finding: Finding) -> list[str]:
     """What could still overturn it, and how to find out."""
     control, standing = report.control, answer(finding)
@@ -80,18 +86,14 @@ def cautions(report: Report, finding: Finding) -> list[str]:
         elif standing == LOSES and answer(other) == NOISE:
             found.append(f"The arm {other.arm.name} is not ruled out (within noise).")
         elif answer(other) is None:
-            found.append(f"The arm {other.arm.name} has no figure at equal time.")
+            found.append(f"The arm {other.arm.name} has no figure at equal time: {why_untimed(other.machines)}.")
     return found
 
 
 def without_time(report: Report) -> str:
     """Why no arm can be judged at equal time, and what can be said."""
     machines = {machine for finding in report.findings for machine in finding.machines}
-    if len(machines) > 1:
-        reason = f"these runs were timed on different hardware ({'; '.join(sorted(machines))})"
-    else:
-        reason = "that takes a longer control that ends below the control, to price the difference in time"
-    sentences = [f"No verdict at equal time: {reason}."]
+    sentences = [f"No verdict at equal time: {why_untimed(machines)}."]
     known = [cost for cost in ("flops", "tokens") if any(cost in finding.at_equal for finding in report.findings)]
     if known:
         best = min(report.findings, key=lambda finding: value_at(finding, known[0]))
