@@ -68,14 +68,21 @@ def model_card(checkpoint: Checkpoint, name: str, parameters: int, tokenizer: To
     )
 
 
+def named_tokens(tokenizer: Tokenizer, eot: str) -> dict[str, str]:
+    """End-of-text plays every part, except that a chat template keeps the tokens that it is rendered with."""
+    if not tokenizer.chat_template:
+        return dict(bos_token=eot, eos_token=eot, pad_token=eot)
+    named = dict(eos_token=eot, pad_token=eot) | tokenizer.spec["named_tokens"]
+    if "bos_token" not in tokenizer.chat_template:
+        named["bos_token"] = eot  # lm-eval opens a text with it
+    return named
+
+
 def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[str, dict[str, Any]]:
     config = checkpoint.config
     ids = dict(bos_token_id=tokenizer.eot, eos_token_id=list(tokenizer.stops), pad_token_id=tokenizer.eot)
     streams = 2 if config.free_pause and not config.state_layers else 1
     silent = tokenizer.silent_ids(config.vocab_size)
-    named_tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token"), eot)
-    if tokenizer.chat_template:  # it is rendered with these, and must not see one that it never had
-        named_tokens = dict(eos_token=eot, pad_token=eot) | tokenizer.spec["named_tokens"]
     return {
         "config.json": dict(
             model_type="nanopause",
@@ -102,7 +109,7 @@ def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[s
         "generation_config.json": dict(**ids, use_cache=True, suppress_tokens=silent or None),
         "tokenizer_config.json": dict(
             tokenizer_class="PreTrainedTokenizerFast",
-            **named_tokens,
+            **named_tokens(tokenizer, eot),
             padding_side="left",
             split_special_tokens=not tokenizer.chat_template,  # or the template's own tokens would be split
             clean_up_tokenization_spaces=False,
