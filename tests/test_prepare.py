@@ -105,6 +105,8 @@ def test_folders_and_globs_are_sorted_read_once_and_what_is_skipped_is_counted(r
         ("a.json", b'\n[{"text": "one"},\n{\n"txt": "x"\n}]', "line 3", "--skip_broken", ["one"]),
         ("a.json", b"[" * 5000, "nested", None, None),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull", None, None),
+        ("a.jsonl", '"one"\n"café"'.encode("cp1252"), "line 2: not utf-8", "--encoding=cp1252", ["one", "café"]),
+        ("a.json", '["one",\n"café"]'.encode("cp1252"), "line 2: not utf-8", "--encoding=cp1252", ["one", "café"]),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt, line 2", "--encoding=cp1252", ["one\ncafé"]),
         ("a.txt", "one".encode("utf-16"), "a.txt, line 1", "--encoding=utf-16", None),
         ("part-0.gz", gzip.compress(b'{"id": 1, "text": "one"}'), "looks like JSON", "--format=json", ["one"]),

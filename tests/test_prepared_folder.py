@@ -1,14 +1,16 @@
 """Repeating, replacing and resuming a preparation, and damage to what it wrote."""
 
+import gzip
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import call, finish, prose, refusal, run, said, spawn, write_jsonl
 from prepared import contents, documents, qwen, save
 
-from nanopause.data import build, chunks, shards, split, workers
+from nanopause.data import build, chunks, read_ahead, shards, split, workers
 from nanopause.data.dataset import in_use, open_dataset
 from nanopause.data.loader import validation_rows
 from nanopause.errors import UserError
@@ -167,6 +169,21 @@ def test_the_output_is_the_same_for_any_number_of_workers(corpus, tmp_path, monk
         monkeypatch.setattr(workers, "cores", lambda count=count: count)
         run("prepare", corpus, "--out", tmp_path / str(count))
     assert contents(tmp_path / "1") == contents(tmp_path / "3")
+
+
+@pytest.mark.parametrize("spool", [5000, 2**31])
+def test_files_read_ahead_give_the_same_output_and_errors(corpus, tmp_path, monkeypatch, spool):
+    for seed in range(4):
+        content = write_jsonl(tmp_path / "plain", prose(400, seed)).read_bytes()
+        (corpus / f"d{seed}.jsonl.gz").write_bytes(gzip.compress(content))
+    monkeypatch.setattr(read_ahead, "SPOOL", spool)
+    with mock.patch.object(build, "HeadStart", wraps=build.HeadStart) as started:
+        for count in (1, 8):
+            monkeypatch.setattr(build, "cores", lambda count=count: count)
+            run("prepare", corpus, "--out", tmp_path / str(count))
+    assert started.call_count == 4 and contents(tmp_path / "1") == contents(tmp_path / "8")
+    (corpus / "d2.jsonl.gz").write_bytes(gzip.compress(content)[:-20])
+    assert "d2.jsonl.gz is truncated" in refusal("prepare", corpus, "--out", tmp_path / "broken")
 
 
 def test_a_killed_preparation_resumes_and_leaves_no_worker_behind(tmp_path):

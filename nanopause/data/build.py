@@ -16,15 +16,17 @@ from tqdm import tqdm
 from nanopause.data.chunks import CHUNK, Chunk, Passage, Skipped, read_chunks
 from nanopause.data.encode import Encoder, Work, saved_encoder
 from nanopause.data.progress import Journal, Progress, digest
-from nanopause.data.readers import NotText, Reading
+from nanopause.data.read_ahead import HeadStart
+from nanopause.data.readers import CODECS, NotText, Reading, kind_of
 from nanopause.data.records import content_of
 from nanopause.data.sources import Source, find_sources
 from nanopause.data.split import Split
 from nanopause.data.tokenizer import Tokenizer
-from nanopause.data.workers import in_parallel
+from nanopause.data.workers import cores, in_parallel
 from nanopause.errors import UserError, say
 
 SAVE_EVERY = 2.0  # seconds
+MAX_AHEAD = 8  # files
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,40 @@ def chunks_of(source: Source, how: Reading) -> Iterator[Chunk | UserError]:
         yield error
 
 
-def batches(job: Job, first_file: int, first_chunk: int) -> Iterator[tuple[int, list[Work]]]:
+def is_slow(source: Source) -> bool:
+    """To download or to unpack."""
+    file = source.file
+    packed = file.inside.suffix.lower() in CODECS or kind_of(file.name) == "parquet"
+    return file.revision is not None or (packed and file.size > CHUNK)
+
+
+def files_in_turn(job: Job, first: int, work: Path) -> Iterator[tuple[int, Iterator[Chunk | UserError]]]:
+    """Each file's number and chunks. On a machine with cores to spare, the next few large files get a head start."""
+    started: dict[int, HeadStart[Chunk | UserError]] = {}
+    try:
+        for file in range(first, len(job.sources)):
+            ahead = min(cores() // 4, MAX_AHEAD)
+            if job.max_tokens:  # which may be reached in any file, so that the next would be downloaded in vain
+                ahead = min(ahead, file // 4)
+            for later, source in enumerate(job.sources[file + 1 : file + 1 + ahead], file + 1):
+                if later not in started and is_slow(source):
+                    started[later] = HeadStart(chunks_of(source, job.how), work)
+            yield file, started.pop(file).all_items() if file in started else chunks_of(job.sources[file], job.how)
+    finally:
+        for reader in started.values():
+            reader.stop.set()
+
+
+def batches(job: Job, first_file: int, first_chunk: int, work: Path) -> Iterator[tuple[int, list[Work]]]:
     """Each with its size. Where they end depends on the sources alone, so the result is the same on any machine."""
     batch: list[Work] = []
     size = 0
-    for file, source in islice(enumerate(job.sources), first_file, None):
+    for file, chunks in files_in_turn(job, first_file, work):
+        source = job.sources[file]
         if batch and job.sources[file - 1].side != source.side:
             yield size, batch
             batch, size = [], 0
-        chunks = enumerate(chunks_of(source, job.how))
-        for number, chunk in islice(chunks, first_chunk if file == first_file else 0, None):
+        for number, chunk in islice(enumerate(chunks), first_chunk if file == first_file else 0, None):
             batch.append(Work(file, source.file.name, number, chunk))
             if isinstance(chunk, UserError):
                 yield size, batch
@@ -94,7 +120,7 @@ def tokenize(job: Job, tokenizer: Tokenizer, work: Path) -> tuple[Split, Counter
         return split, progress.skipped
     today = datetime.fromisoformat(progress.started)
     encoder, make = Encoder(tokenizer, job.how, today), partial(saved_encoder, split.staged, job.how, today)
-    results = in_parallel(encoder, make, batches(job, progress.file, progress.chunk))
+    results = in_parallel(encoder, make, batches(job, progress.file, progress.chunk, work))
     count, saved_at = split.train.length + split.pool.length, time.monotonic()
     bar = tqdm(total=job.max_tokens, initial=count, unit=" tokens", unit_scale=True, disable=None)
     try:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from nanopause.data.json_array import array_items
-from nanopause.data.readers import NotText, Reading, kind_of, read_file, read_text
-from nanopause.data.records import MAX_RECORD, field_among, parse_lines, too_long
+from nanopause.data.readers import NotText, Reading, as_utf8, kind_of, read_file, read_text
+from nanopause.data.records import MAX_RECORD, characters_in, field_among, parse_lines, too_long
 from nanopause.errors import UserError, require
 
 CHUNK = 2**19  # characters
@@ -24,13 +24,13 @@ class Lines(NamedTuple):
     """JSON lines, not yet parsed."""
 
     size: int
-    first: int  # line's number
-    text: str
+    first: int  # the number of its first line
+    content: bytes
     unit: str = "line"
 
     @property
     def records(self) -> Iterator[tuple[int, Any]]:
-        return parse_lines(self.text, self.first)
+        return parse_lines(self.content, self.first)
 
 
 class Records(NamedTuple):
@@ -58,9 +58,9 @@ class Skipped(NamedTuple):
 Chunk = Lines | Records | Passage | Skipped
 
 
-def key_of(text: str) -> float:
+def key_of(text: bytes) -> float:
     """A number from 0 to 1 that a document shares with its copies, however each was saved."""
-    digest = hashlib.sha256(text[:LONG].encode().replace(b"\r", b"").strip()).digest()
+    digest = hashlib.sha256(text[:LONG].replace(b"\r", b"").strip()).digest()
     return int.from_bytes(digest[:8], "big") / 2**64
 
 
@@ -84,7 +84,7 @@ def read_chunks(path: Path, name: str, how: Reading) -> Iterator[Chunk]:
     if kind == "text":
         return text_chunks(read_text(path, name, how.encoding), name, how)
     if kind == "json":
-        return json_chunks(read_text(path, name, how.encoding), name)
+        return read_file(path, name, partial(json_chunks, name=name, encoding=how.encoding))
     if kind == "parquet":
         return read_file(path, name, partial(parquet_chunks, name=name, field=how.field))
     raise NotText(f"{name} is {kind}, not text: save its documents as JSONL, Parquet or .txt files")
@@ -139,42 +139,39 @@ def text_chunks(blocks: Iterator[str], name: str, how: Reading) -> Iterator[Chun
                 break
         text = "".join(opening)
         if size >= LONG:
-            key = key_of(text)
+            key = key_of(text.encode())
             for index, piece in enumerate(cut(chain([text], rest))):
                 yield Passage(len(piece), key, index == 0, piece)
         elif text or number == 0:  # nothing need follow the last separator
             yield Records(size + 16, "document", [(number + 1, text)])
 
 
-def json_chunks(blocks: Iterator[str], name: str) -> Iterator[Chunk]:
-    line = 1
+def json_chunks(file: IO[bytes], name: str, encoding: str) -> Iterator[Chunk]:
+    blocks, line = as_utf8(file, name, encoding), 1
     for block in blocks:
         if block.isspace():
-            line += block.count("\n")
-        elif block.lstrip().startswith("["):
+            line += block.count(b"\n")
+        elif block.lstrip().startswith(b"["):
             yield from grouped(array_items(chain([block], blocks), name, line), "line")
         elif block:
             yield from line_chunks(chain([block], blocks), name, line)
 
 
-def line_chunks(blocks: Iterator[str], name: str, line: int) -> Iterator[Lines]:
+def line_chunks(blocks: Iterator[bytes], name: str, line: int) -> Iterator[Lines]:
     held, size, unfinished = [], 0, 0
     for block in blocks:
         held.append(block)
         size += len(block)
-        end = block.rfind("\n") + 1
-        if not end:
-            unfinished += len(block)
-            if unfinished > MAX_RECORD:
-                line += "".join(held).count("\n")
-                raise too_long(f"{name}, line {line}")
-            continue
-        unfinished = len(block) - end
-        if size >= CHUNK:
-            text = "".join([*held[:-1], block[:end]])
-            yield Lines(len(text), line, text)
-            held, size, line = [block[end:]], unfinished, line + text.count("\n")
-    yield Lines(size, line, "".join(held))
+        end = block.rfind(b"\n") + 1
+        unfinished = 0 if end else unfinished + characters_in(block)
+        if unfinished > MAX_RECORD:
+            line += b"".join(held).count(b"\n")
+            raise too_long(f"{name}, line {line}")
+        if end and size >= CHUNK:
+            content = b"".join([*held[:-1], block[:end]])
+            yield Lines(len(content), line, content)
+            held, size, line = [block[end:]], len(block) - end, line + content.count(b"\n")
+    yield Lines(size, line, b"".join(held))
 
 
 def parquet_chunks(file: IO[bytes], name: str, field: str) -> Iterator[Records]:

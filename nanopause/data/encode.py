@@ -82,11 +82,11 @@ class Encoder:
 
     def document(self, text: str, file: int) -> tuple[np.ndarray, Entry]:
         try:
-            size = len(text.encode())
+            utf8 = text.encode()
         except UnicodeEncodeError:
             raise ValueError("the text holds half of a surrogate pair: mend it") from None
         tokens, lossy = self.encode_text(text, opens=True)
-        return tokens, Entry(len(tokens), size, key_of(text), file, long=len(text) >= LONG, lossy=lossy)
+        return tokens, Entry(len(tokens), len(utf8), key_of(utf8), file, long=len(text) >= LONG, lossy=lossy)
 
     def passage(self, passage: Passage, file: int) -> tuple[np.ndarray, Entry]:
         tokens, lossy = self.encode_text(passage.text, passage.opens)
@@ -100,7 +100,7 @@ class Encoder:
         tokens[~written | opens] |= UNSCORED
         tokens[opens != (ids == self.tokenizer.eot)] |= EXCEPTION
         text = json.dumps([[message["role"], message["content"].strip()] for message in conversation.messages])
-        return tokens, Entry(len(tokens), len(text), key_of(text), file, conversation=True, lossy=lossy)
+        return tokens, Entry(len(tokens), len(text), key_of(text.encode()), file, conversation=True, lossy=lossy)
 
     def records(
         self, chunk: Lines | Records, file: int, name: str, skipped: Counter[str]

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from nanopause.data.records import MAX_RECORD, too_long
+from nanopause.data.readers import not_in
+from nanopause.data.records import MAX_RECORD, characters_in, too_long
 from nanopause.errors import UserError, first_line
 
 MAX_DEPTH = 100
@@ -14,18 +15,18 @@ MAX_DEPTH = 100
 STAND_INS = {"NaN": "7305186429015537264819073", "Infinity": "7305186429015537264819074"}
 
 
-def lines_of(blocks: Iterable[str]) -> Iterator[str]:
+def lines_of(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """Pieces that do not go on past a line's end, nor stop inside one of the words above."""
-    word = ""
+    word = b""
     for block in blocks:
         text = word + block
-        end = max(len(text.rstrip("NaInfity")), len(text) - len("Infinity"))
-        yield from re.findall(r"[^\n]+\n*|\n+", text[:end])
+        end = max(len(text.rstrip(b"NaInfity")), len(text) - len("Infinity"))
+        yield from re.findall(rb"[^\n]+\n*|\n+", text[:end])
         word = text[end:]
     yield word
 
 
-def parse_events(blocks: Iterable[str], name: str, line: int) -> Iterator[tuple[int, int, str, Any]]:
+def parse_events(blocks: Iterable[bytes], name: str, line: int) -> Iterator[tuple[int, int, str, Any]]:
     """The parser's events, each with its line and the number of characters read so far."""
     import ijson
 
@@ -34,16 +35,18 @@ def parse_events(blocks: Iterable[str], name: str, line: int) -> Iterator[tuple[
     parser = ijson.get_backend("python").basic_parse_coro(events)
     try:
         for text in filter(None, lines_of(blocks)):
-            read += len(text)
+            read += characters_in(text)
             for word, number in STAND_INS.items():
-                text = text.replace(word, number)
-            parser.send(text.encode())
+                text = text.replace(word.encode(), number.encode())
+            parser.send(text)
             for event, value in [*events, ("read", None)]:
                 yield line, read, event, value
             events.clear()
-            line += text.count("\n")
+            line += text.count(b"\n")
         parser.close()
     except (ijson.JSONError, ValueError) as error:
+        if isinstance(error.__context__, UnicodeDecodeError):
+            raise UserError(f"{name}, line {line}: {not_in('utf-8')}") from None
         if isinstance(error, ijson.IncompleteJSONError) or "Additional data" in str(error):
             problem = "the JSON array is cut short, or has more after its end"
         else:
@@ -62,7 +65,7 @@ def restored(item: Any) -> Any:
     return json.loads(text)
 
 
-def array_items(blocks: Iterable[str], name: str, line: int) -> Iterator[tuple[int, Any, int]]:
+def array_items(blocks: Iterable[bytes], name: str, line: int) -> Iterator[tuple[int, Any, int]]:
     """Each item's first line, its value and its size in characters."""
     import ijson
 

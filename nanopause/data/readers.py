@@ -1,5 +1,6 @@
 """A file's bytes and text, compressed or not, a block at a time."""
 
+import codecs
 import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -74,25 +75,43 @@ def read_file(path: Path, name: str, reader: Callable[[IO[bytes]], Iterable[T]])
             raise UserError(f"{name} is truncated or damaged ({first_line(error)}): copy it again") from None
 
 
+def not_in(encoding: str) -> str:
+    return f"not {encoding}: name its encoding, as in --encoding=cp1252"
+
+
+def raw_blocks(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+    """With plain line ends. Undecodable bytes become surrogates, which valid text never holds."""
+    stream = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    first = stream.read(BLOCK)
+    if "\0" in first:
+        kind = UserError if "\0\0" not in first and first.count("\0") > len(first) / 5 else NotText
+        raise kind(f"{name}, line 1: it is a binary file or UTF-16 text: for the latter pass --encoding=utf-16")
+    if first.startswith("version https://git-lfs"):
+        raise UserError(f"{name} is only a Git LFS pointer: run `git lfs pull` in its repository")
+    yield first
+    yield from iter(partial(stream.read, BLOCK), "")
+
+
 def decoded(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
     """Blocks of text with plain line ends and no byte-order mark."""
-    # Undecodable bytes become surrogates, which valid text never holds, so that their line can be named.
-    stream, line = io.TextIOWrapper(file, encoding, errors="surrogateescape"), 1
-    for index, block in enumerate(iter(partial(stream.read, BLOCK), "")):
-        if "\0" in block and index == 0:
-            kind = UserError if "\0\0" not in block and block.count("\0") > len(block) / 5 else NotText
-            raise kind(f"{name}, line 1: it is a binary file or UTF-16 text: for the latter pass --encoding=utf-16")
-        if block.startswith("version https://git-lfs") and index == 0:
-            raise UserError(f"{name} is only a Git LFS pointer: run `git lfs pull` in its repository")
+    line = 1
+    for index, block in enumerate(raw_blocks(file, name, encoding)):
         try:
             block.encode()
         except UnicodeEncodeError as error:
             line += block.count("\n", 0, error.start)
-            raise UserError(
-                f"{name}, line {line}: not {encoding}: name its encoding, as in --encoding=cp1252"
-            ) from None
+            raise UserError(f"{name}, line {line}: {not_in(encoding)}") from None
         line += block.count("\n")
         yield block if index else block.removeprefix("\ufeff")
+
+
+def as_utf8(file: IO[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    """The same blocks in bytes. A file that should be UTF-8 already is left to the workers to decode."""
+    if codecs.lookup(encoding).name != "utf-8":
+        yield from (block.encode() for block in decoded(file, name, encoding))
+        return
+    for index, block in enumerate(raw_blocks(file, name, "latin-1")):  # in which a character is a byte
+        yield block.encode("latin-1").removeprefix(b"" if index else codecs.BOM_UTF8)
 
 
 def read_text(path: Path, name: str, encoding: str = "utf-8") -> Iterator[str]:

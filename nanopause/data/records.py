@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from nanopause.data.chat import Message, checked_messages
+from nanopause.data.readers import not_in
 from nanopause.errors import UserError
 
 MAX_RECORD = 2**25  # characters in one JSON or Parquet record: ten times War and Peace. Text files have no limit.
@@ -19,14 +20,20 @@ def too_long(where: str) -> UserError:
     return UserError(f"{where}: a record is over {MAX_RECORD:,} characters: split it, or save it as a text file")
 
 
-def parse_lines(text: str, first: int) -> Iterator[tuple[int, Any]]:
+def characters_in(content: bytes) -> int:
+    return len(content.decode(errors="ignore"))
+
+
+def parse_lines(content: bytes, first: int) -> Iterator[tuple[int, Any]]:
     """(line, record) pairs. A line that does not parse gives its error as the record."""
-    for number, line in enumerate(() if text.isspace() else text.split("\n"), first):
-        if line := line.removeprefix("\ufeff").strip():  # files joined with `cat` keep their marks
-            try:
+    for number, raw in enumerate(() if content.isspace() else content.split(b"\n"), first):
+        try:
+            if line := raw.decode().removeprefix("\ufeff").strip():  # files joined with `cat` keep their marks
                 yield number, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                yield number, ValueError(f"not a line of JSON ({getattr(error, 'msg', error)}): mend it")
+        except UnicodeDecodeError:
+            yield number, ValueError(not_in("utf-8"))
+        except (ValueError, RecursionError) as error:
+            yield number, ValueError(f"not a line of JSON ({getattr(error, 'msg', error)}): mend it")
 
 
 def field_among(keys: Collection[str], field: str) -> str:

@@ -140,7 +140,8 @@ def character_tokenizer(spec: dict[str, Any], files: dict[str, bytes]) -> Tokeni
 
 def bpe_tokenizer(spec: dict[str, Any], files: dict[str, bytes]) -> Tokenizer:
     ranks = {base64.b64decode(piece): int(i) for piece, i in map(bytes.split, files["vocab.tiktoken"].splitlines())}
-    encoding = tiktoken.Encoding(spec["name"], pat_str=spec["pattern"], mergeable_ranks=ranks, special_tokens={})
+    special = {"<|endoftext|>": spec["eot"]}  # never allowed in a text; but with none tiktoken runs at half its speed
+    encoding = tiktoken.Encoding(spec["name"], pat_str=spec["pattern"], mergeable_ranks=ranks, special_tokens=special)
     pieces = {i: piece for piece, i in ranks.items()} | {spec["eot"]: b""}
 
     def encode(texts: list[str]) -> list[np.ndarray]:
