@@ -6,7 +6,9 @@ is read once, so a job that is under way is not confused by later edits.
 
 import ast
 import hashlib
+import os
 import shutil
+import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec, resolve_name
@@ -119,6 +121,12 @@ def save_copy(files: Files, run: Path) -> None:
         (staged / name).write_bytes(content)
     target.parent.mkdir(exist_ok=True)
     publish(staged, target)
+
+
+def command(script: str, *words: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that run one of the scripts, from any folder."""
+    path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    return [sys.executable, "-m", "nanopause", script, *words], os.environ | {"PYTHONPATH": path}
 
 
 def structure(node: object) -> object:

@@ -75,7 +75,7 @@ def test_decode(monkeypatch):
 
 
 def test_prepare(tmp_path, bpe):
-    table = run("bench", "prepare", write_jsonl(tmp_path / "a.jsonl", prose(50)), "--tokenizer", bpe, "--seconds=0")
+    table = run("bench", "prepare", write_jsonl(tmp_path / "a.jsonl", prose(50)), "--tokenizer", bpe, "--rounds=1")
     assert "prepare_mb_per_s" in table and len(table.splitlines()) == 3
 
 
@@ -103,7 +103,7 @@ print('{"result": "skipped: no such GPU"}' if sys.argv[2] == "decode" else '{"re
 time.sleep(100 * (sys.argv[2] == "train"))
 """
     )
-    monkeypatch.setattr(accept, "PACKAGE", tmp_path / "nanopause")
+    monkeypatch.setattr(accept.source, "PACKAGE", tmp_path / "nanopause")
     monkeypatch.setitem(accept.DEADLINES, "cpu", dict(kernels=100, job=100, training=2, decoding=100))
     status, out, _ = call("bench", "accept", "--device=cpu", "--json", f"--out={tmp_path / 'out'}")
     assert status == 1 and out == (tmp_path / "out/rows.jsonl").read_text()

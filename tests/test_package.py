@@ -2,11 +2,13 @@ import os
 import re
 import shlex
 import zipfile
+from graphlib import TopologicalSorter
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 from helpers import ROOT, TINY, finish, run, spawn
 
+from nanopause import source
 from nanopause.__main__ import COMMANDS
 from nanopause.runs.log import read_log
 
@@ -55,3 +57,31 @@ def test_the_docs_name_only_flags_and_files_that_exist():
             for word in shlex.split(rest, comments=True) if command in keys else ():
                 assert not word.startswith("--") or word[2:].split("=")[0] in keys[command], (path, word)
                 assert not word.startswith("config/") or (ROOT / word).exists(), (path, word)
+
+
+def test_imports_run_one_way_and_only_scripts_import_scripts():
+    scripts, imports = {f"{command}.py" for command in COMMANDS}, {}
+    paths = [
+        *ROOT.glob("*.py"),
+        *(
+            path
+            for path in ROOT.glob("nanopause/**/*.py")
+            if not (ROOT / path.name).exists() or path.parent.name != "nanopause"
+        ),
+    ]
+    for path in paths:
+        name = path.relative_to(ROOT).as_posix()
+        files = (source.file_of(module, ROOT) for module in source.modules_named(name, path))
+        imports[name] = {file[0] for file in files if file and not file[0].endswith("__init__.py")}
+        assert name in scripts or not imports[name] & scripts, name
+    assert "train.py" in imports["compare.py"] and len(list(TopologicalSorter(imports).static_order())) == len(paths)
+
+
+def test_a_clone_has_one_copy_of_each_class():
+    import model
+    import nanopause.model
+    import nanopause.sample
+    import sample
+
+    assert nanopause.model.GPT is model.GPT and nanopause.sample.generate is sample.generate
+    assert {path.stem for path in ROOT.glob("*.py")} == {"model", "train_kernels", *COMMANDS}

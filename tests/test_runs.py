@@ -333,3 +333,16 @@ def test_format_1_opens_whole(tmp_path):
     expected = json.loads((stored / "losses.json").read_text())
     assert [entry["loss"] for entry in read_log(stored / "run")] == pytest.approx(expected, abs=1e-4)
     assert len(set(np.diff([entry["flops"] for entry in read_log(stored / "run")]))) == 1  # counted as it began
+
+
+def test_format_2_opens_whole_and_this_code_computes_what_it_did(tmp_path):
+    """As format 1's: never make these again. Its probe holds every later version to the function that it recorded."""
+    stored = shutil.copytree(ROOT / "tests/format_2/run", tmp_path / "run")
+    checkpoint, keys = (
+        open_checkpoint(stored),
+        [ROOT / "tests/format_1/settings.py", "--shared_ffn=False", "--state_layers=1"],
+    )
+    assert checkpoint.facts["format"] == 2 and checkpoint.is_same_function(checkpoint.model(), checkpoint.weights())
+    run("train", *keys, f"--data={ROOT / 'tests/format_1/data'}", f"--out={stored}")
+    expected = json.loads((ROOT / "tests/format_2/losses.json").read_text())
+    assert [entry["loss"] for entry in read_log(stored)] == pytest.approx(expected, abs=1e-4)

@@ -6,7 +6,6 @@ import os
 import queue
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -18,9 +17,9 @@ from typing import NamedTuple
 
 import torch
 
+from nanopause import source
 from nanopause.benchmarks.measure import Row
 from nanopause.runs.log import read_log
-from nanopause.source import PACKAGE
 
 # The second at which each stage is stopped, so time that one does not use goes to the next. The first two time nothing
 # and spend most of theirs compiling, so they run side by side.
@@ -32,6 +31,7 @@ SHAPES = {  # of the speed stages, and of the short job
     "cuda": (["config/paper_1b.py"], ["config/small_21m.py"]),
     "cpu": (SMALL, [*SMALL, "--n_layer=1"]),
 }
+RUNNING: set[subprocess.Popen[str]] = set()
 
 
 class Place(NamedTuple):
@@ -48,10 +48,15 @@ class StageFailed(Exception):
 
 def output_of(place: Place, script: str, *words: str, ranks: int = 1) -> Iterator[str]:
     """The lines that one of our scripts prints."""
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
-    command = [sys.executable, *(launch if ranks > 1 else []), "-m", "nanopause", script, *words]
-    path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
-    env = os.environ | dict(PYTHONPATH=path, HF_HUB_OFFLINE="1")
+    command, env = source.command(script, *words)
+    if ranks > 1:
+        command[1:1] = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
     if place.device == "cpu":
         env["TRITON_INTERPRET"] = "1"
     with (
@@ -75,9 +80,6 @@ def output_of(place: Place, script: str, *words: str, ranks: int = 1) -> Iterato
         raise StageFailed(
             f"{script}.py ended with status {process.returncode} ({''.join(last)[:200]}); see {place.log}"
         )
-
-
-RUNNING: set[subprocess.Popen[str]] = set()
 
 
 def stop(process: subprocess.Popen[str]) -> None:

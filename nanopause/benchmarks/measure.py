@@ -31,7 +31,7 @@ class Options:
     batches: list[int] = field(default_factory=lambda: [1, 8, 32])  # decode
     contexts: list[int] = field(default_factory=lambda: [128, 1024, 8192])  # decode
     new_tokens: int = 64  # decode
-    rounds: int = 3  # train and decode: the median of this many is shown
+    rounds: int = 3  # the median of this many is shown
     tokenizer: PathName = "bytes"  # prepare and core
     core: Path | None = None  # core: the bundle's folder
     max_items: int = 50  # core: of each task

@@ -1,19 +1,20 @@
 """The speed of preparing data and of scoring CORE, each beside the plain way to do it."""
 
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import Any
 
 import tiktoken
 import torch
 
-from nanopause import prepare
+from nanopause import source
 from nanopause.benchmarks.baselines import qwen3
-from nanopause.benchmarks.measure import Options, Row, once, timed
+from nanopause.benchmarks.measure import Options, Row, once
 from nanopause.data.build import read_texts
-from nanopause.data.readers import Reading
 from nanopause.data.tokenizer import Tokenizer, get_tokenizer
 from nanopause.data.workers import cores
 from nanopause.decode.generation import for_inference
@@ -34,17 +35,20 @@ def own_batch_call(tokenizer: Tokenizer) -> Callable[[list[str]], Any]:
 def bench_prepare(sources: list[str], options: Options) -> Iterator[Row]:
     """All of prepare.py, from files to synced shards, against the tokenizer alone on text that is already in memory."""
     texts, cpu = read_texts(sources), torch.device("cpu")
-    megabytes, encode = (
-        sum(len(text.encode()) for text in texts) / 1e6,
-        own_batch_call(get_tokenizer(options.tokenizer)),
-    )
-    alone = timed(lambda: [len(encode(texts[i : i + 1000])) for i in range(0, len(texts), 1000)], cpu, options.seconds)
-    with tempfile.TemporaryDirectory() as out:
-        whole = timed(
-            partial(prepare.prepare, sources, prepare.Options(out, options.tokenizer, overwrite=True), Reading()),
-            cpu,
-            options.seconds,
-        )
+    megabytes = sum(len(text.encode()) for text in texts) / 1e6
+    encode = own_batch_call(get_tokenizer(options.tokenizer))
+
+    def tokenize() -> None:
+        for start in range(0, len(texts), 1000):
+            encode(texts[start : start + 1000])
+
+    def prepare() -> None:
+        with tempfile.TemporaryDirectory() as out:
+            command, env = source.command("prepare", *sources, f"--out={out}", f"--tokenizer={options.tokenizer}")
+            subprocess.run(command, env=env, check=True)
+
+    times = [(once(tokenize, cpu), once(prepare, cpu)) for _ in range(options.rounds)]
+    alone, whole = map(median, zip(*times, strict=True))
     rates = dict(tokenizer_mb_per_s=megabytes / alone, prepare_mb_per_s=megabytes / whole, share=alone / whole)
     yield dict(tokenizer=options.tokenizer, megabytes=megabytes, **rates)
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from nanopause import source
-from nanopause.data.dataset import Dataset
+from nanopause.data.dataset import Dataset, in_use
 from nanopause.devices.device import environment
 from nanopause.devices.hardware import Runtime
 from nanopause.devices.ranks import on_first_rank, rank
@@ -163,9 +163,9 @@ class Run:
 def open_run(
     config: Config, data: Dataset, keys: Keys, defaults: Keys, pinned: set[int], script: Path
 ) -> Iterator[Run]:
-    """The folder `keys["out"]`, held against other jobs."""
+    """The folder `keys["out"]`, held against other jobs, as the data is against prepare.py."""
     run = Run(config, data, keys, defaults, pinned, source.imported_by(script.resolve()))
-    with ExitStack() as stack:
+    with in_use(keys["data"]), ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(locked(run.out)))
         run.record |= on_first_rank(run.claim)
         yield run

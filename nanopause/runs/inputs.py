@@ -34,6 +34,22 @@ def inherited_shape(values: Keys, out: str, init_from: str | None, resume_from: 
     return keys
 
 
+def with_earlier_tokenizer(data: Dataset, origin: str | None) -> Dataset:
+    """A model keeps the token that opened its documents, and its chat template."""
+    if not origin:
+        return data
+    try:
+        checkpoint = open_checkpoint(origin)
+        tokenizer = checkpoint.tokenizer()
+    except UserError:
+        return data  # the job says so when it starts, with the way back
+    data = data.as_trained(tokenizer, checkpoint.facts.get("data_fingerprint"))
+    gains_template = tokenizer.chat_template and not data.tokenizer.chat_template
+    if gains_template and tokenizer.fingerprint == data.tokenizer.fingerprint:
+        return replace(data, tokenizer=tokenizer)
+    return data
+
+
 def model_and_data(
     values: Keys, folder: str, out: str, init_from: str | None, resume_from: str | None
 ) -> tuple[Config, Dataset]:
@@ -41,7 +57,7 @@ def model_and_data(
         raise UserError("the trainer sets free_pause: use --pause_start=0 for a full pause, or 1 for none")
     inherited = inherited_shape(values, out, init_from, resume_from)
     config = fill(Config, inherited | values | {"free_pause": False})
-    data = open_dataset(folder)
+    data = with_earlier_tokenizer(open_dataset(folder), out if saved_steps(Path(out)) else resume_from or init_from)
     if not row_count(data.train, config.seq_len) or len(data.val) < 2:
         sizes = f"{len(data.train)} training and {len(data.val)} validation tokens"
         raise UserError(f"{folder} has only {sizes}: add text, or lower seq_len={config.seq_len}")

@@ -37,6 +37,8 @@ def announce(
         f"the pause starts at step {switch_step}" if switch_step < keys["steps"] else "the control, with no pause"
     )
     say(f"{schedule}: {flops:.2e} FLOPs, {flops / control_flops:.2f} times the control's")
+    if data.caveat:
+        say(data.caveat)
 
 
 class Progress:
