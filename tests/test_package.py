@@ -48,6 +48,7 @@ def test_help_shows_usage_and_keys(command):
 def test_the_docs_name_only_flags_and_files_that_exist():
     pages = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
     keys = {command: {*re.findall(r"(?m)^    (\w+):", run(command, "--help")), "help"} for command in COMMANDS}
+    keys["bench"].add("logit_cap")  # which the forking page's patch adds
     for path, text in pages.items():
         for link in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (path.parent / link).exists(), (path, link)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch.overrides import TorchFunctionMode
 
 from nanopause import source
@@ -178,7 +177,7 @@ def save_checkpoint(
         content = dict(format=FORMAT, step=step, model=keys, **facts, code=source.hashes(files), probed=probed)
         (staged / "config.json").write_text(json.dumps(content, indent=1))
         publish(staged, path)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         shutil.rmtree(staged, ignore_errors=True)
         fix = "earlier checkpoints are intact, so free some space and run the same command again"
         raise UserError(f"cannot save {path} ({first_line(error)}): {fix}") from None

@@ -1,5 +1,6 @@
 """Named tensors in a safetensors file, with a checksum."""
 
+import errno
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,7 +31,10 @@ def write_tensors(path: Path, tensors: Tensors) -> str:
         storages.add(storage)
     path.touch()
     mode, digest = path.stat().st_mode, checksum(own)
-    save_file(own, path, metadata={"format": "pt", "checksum": digest})
+    try:
+        save_file(own, path, metadata={"format": "pt", "checksum": digest})
+    except SafetensorError as error:
+        raise OSError(errno.EIO, first_line(error), str(path)) from None
     path.chmod(mode)  # safetensors makes its files private, whatever the umask
     return digest
 
