@@ -2,13 +2,13 @@
 
     python prepare.py                                      # the default: Python's standard library, in bytes
     python prepare.py input.txt --out data/mine
-    python prepare.py corpus/ --out data/small --train_tokenizer 8192 --overwrite
+    python prepare.py corpus/ --out data/small --train_tokenizer 8192
     python prepare.py 'c4/*.json.gz' --val heldout.jsonl --out data/c4 --tokenizer gpt2
     python prepare.py hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT --out data/fineweb_gpt2 --tokenizer gpt2
     python prepare.py chats.jsonl --out data/chats --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
-A text file is one document. So is each record of a JSON lines file, a JSON array or a Parquet file.
-After an interruption, the same command goes on from where it stopped.
+A text file is one document, unless it has --separator lines. So is each record of JSON or Parquet.
+After an interruption, the same command goes on from where it stopped. Only --overwrite replaces prepared data.
 """
 
 import shutil
@@ -58,10 +58,13 @@ class Options:
 
 def recipe_of(names: list[str], job: Job, options: Options, tokenizer: Tokenizer) -> dict[str, Any]:
     """All that the prepared data depends on."""
-    sources = digest([source.stamp for source in job.sources]) if names else STDLIB
-    made_with = dict(tokenizer=tokenizer.files_digest, train_tokenizer=options.train_tokenizer)
     return dict(
-        sources=sources, **made_with, val_fraction=job.val_fraction, max_tokens=job.max_tokens, **asdict(job.how)
+        sources=digest([source.stamp for source in job.sources]) if names else STDLIB,
+        tokenizer=tokenizer.files_digest,
+        train_tokenizer=options.train_tokenizer,
+        val_fraction=options.val_fraction,
+        max_tokens=options.max_tokens,
+        **asdict(job.how),
     )
 
 
@@ -92,7 +95,7 @@ def report(split: Split, val: Validation, skipped: Counter[str]) -> None:
     if split.tally.lossy:
         say(f"the tokenizer normalised or dropped characters in {split.tally.lossy:,} documents or parts of them")
     if val.tails:
-        say(f"{val.tails:,} documents are too long to hold out whole: their last tokens become validation")
+        say(f"documents too long to hold out whole give their last tokens to validation: {val.tails:,} of them")
 
 
 def prepare(names: list[str], options: Options, how: Reading) -> None:

@@ -1,15 +1,19 @@
 import os
 import pickle
 import shutil
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import TINY, refusal, run, run_json
+from prepared import byte_level
 
 from nanopause.data.dataset import Dataset, open_dataset
 from nanopause.data.loader import shuffled, training_rows, validation_rows
 from nanopause.data.shards import Shard, Tokens
+from nanopause.data.text import text_dataset
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.errors import UserError
 
@@ -72,6 +76,31 @@ def test_llama_3_shards_take_the_tokenizer_beside_them(tmp_path, bpe):
         open_dataset(tmp_path)
     shutil.copy(bpe, tmp_path)
     assert open_dataset(tmp_path).train.read(0, 2).tolist() == [0, 299]
+
+
+def test_llama_3_documents_open_with_begin_of_text_and_a_run_keeps_the_opener_that_it_began_with(tmp_path):
+    byte_level("<|begin_of_text|>", "<|end_of_text|>").save(str(tmp_path / "tokenizer.json"))
+    for split in ("train", "val"):
+        llmc(tmp_path / f"web_{split}_0.bin", [300, 5, 6] * 4, magic=20240801)
+    data, earlier = open_dataset(tmp_path), get_tokenizer(str(tmp_path), eot="<|end_of_text|>")
+    assert validation_rows(data, 11, 11, 0, 1).opens.sum() == 4
+    assert data.as_trained(earlier, "b55312279cd6bc8d").tokenizer is earlier  # as format 1's runs recorded it
+    assert data.as_trained(earlier, "of other data") is data
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_reading_holds_no_file_and_maps_none(tmp_path, data):
+    copy = shutil.copytree(data, tmp_path / "copy")
+    opened = open_dataset(copy)
+    assert training_rows(opened, 8, 0, 0, 4).inputs.any() and opened.fingerprint
+    assert str(copy) not in Path("/proc/self/maps").read_text()
+    assert not any(link.resolve().parent == copy for link in Path("/proc/self/fd").iterdir())
+
+
+def test_a_text_to_score_is_split_as_prepare_splits_it(tmp_path):
+    (tmp_path / "a.txt").write_text("a\n<|endoftext|>\nb\n<|endoftext|>\n\n")
+    with text_dataset(tmp_path / "a.txt", get_tokenizer("bytes")) as data:
+        assert data.val.read(0, 99).tolist() == [256, 97, 10, 256, 98, 10]
 
 
 def test_100_billion_tokens_open_in_little_memory(tmp_path, tiktoken_encoding):

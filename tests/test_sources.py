@@ -12,6 +12,7 @@ from prepared import CHATML, documents, qwen
 
 from nanopause.data import hub as hub_calls
 from nanopause.data.dataset import open_dataset
+from nanopause.data.tokenizer import get_tokenizer
 
 
 class Hub:
@@ -108,6 +109,7 @@ def used(tmp_path):
         ("part0.jsonl part1.jsonl", "Dev.jsonl", "eval/0.jsonl"),
         ("Stories-train.txt StoriesV2-train.txt", "Stories-valid.txt", "README.md Evaluation_prompts.yaml"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+        ("0.jsonl 1.jsonl 2.jsonl 3.jsonl", "", "README.md statistics.json urls.txt load.py"),
         ("latest.jsonl retrained.jsonl", "", "README.md dataset_info.json"),
         ("a.txt b.txt great-train-robbery.txt the-acid-test.txt zen.txt", "", "test.txt"),
     ],
@@ -118,9 +120,9 @@ def test_a_data_set_works_as_it_comes(place, used, train, val, left_out):
 
 def test_a_folder_of_code_is_all_text(used, tmp_path):
     (tmp_path / "code/test").mkdir(parents=True)
-    for name in ("README.md", "train.py", "eval.py", "test/test_a.py"):
-        (tmp_path / "code" / name).write_bytes(content(name))
-    assert used(tmp_path / "code") == ("eval.py test/test_a.py train.py", "")
+    for name in ("README.md", "train.py", "eval.py", "test/test_a.py", "train.txt", "tiny.jsonl"):
+        (tmp_path / "code" / name).write_bytes(content(name) * (3 if name.endswith(".py") else 1))
+    assert used(tmp_path / "code") == ("eval.py test/test_a.py tiny.jsonl train.py train.txt", "")
 
 
 def test_one_line_says_what_went_where_and_a_named_file_is_always_read(place, used, tmp_path):
@@ -131,6 +133,7 @@ def test_one_line_says_what_went_where_and_a_named_file_is_always_read(place, us
     ) in said("prepare", name, "--out", tmp_path / "first")
     assert used(name, f"{name}/test.jsonl") == ("test.jsonl train-0.jsonl train-1.jsonl", "valid.jsonl")
     assert used(f"{name}/README.md", f"{name}/test.jsonl") == ("README.md test.jsonl", "")
+    assert "because it is named" in said("prepare", name, f"{name}/test.jsonl", "--out", tmp_path / "second")
     assert used(f"{name}/te*.jsonl") == ("test.jsonl", "")
     assert used(name, "--val", f"{name}/test.jsonl") == ("train-0.jsonl train-1.jsonl", "test.jsonl")
     assert used(f"{name}/train-0.jsonl", "--val", name) == ("train-0.jsonl", "valid.jsonl")
@@ -208,7 +211,7 @@ def test_a_changed_repository_is_noticed_and_an_unchanged_one_is_not_downloaded_
     assert "--overwrite" in refusal("prepare", *command)
 
 
-def test_max_tokens_limits_the_download_and_a_models_template_comes_with_its_tokenizer(hub, tmp_path):
+def test_max_tokens_limits_the_download_and_a_models_template_comes_with_its_tokenizer(hub, tmp_path, monkeypatch):
     first = "".join(json.dumps({"text": text}) + "\n" for text in prose(20_000)).encode()
     hub.revisions["main"] = {
         "sample/10BT/1.jsonl": first,
@@ -222,3 +225,5 @@ def test_max_tokens_limits_the_download_and_a_models_template_comes_with_its_tok
     data = open_dataset(tmp_path / "o")
     assert len(data.train) == 5000 and data.tokenizer.chat_template == CHATML
     assert [Path(path).name for path in hub.asked if path.endswith(".jsonl")] == ["1.jsonl"] * 2
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert get_tokenizer("me/set").files == data.tokenizer.files

@@ -126,12 +126,18 @@ def separated(blocks: Iterable[str], separator: str | None) -> Iterator[tuple[in
     yield number, "" if pattern.match(line + "\n") else line
 
 
+def text_documents(blocks: Iterable[str], separator: str | None) -> Iterator[Iterator[str]]:
+    """Each document in blocks. Use up one before asking for the next."""
+    for _, numbered in groupby(separated(blocks, separator), key=lambda pair: pair[0]):
+        yield (block for _, block in numbered)
+
+
 def text_chunks(blocks: Iterator[str], name: str, how: Reading) -> Iterator[Chunk]:
     first, fields = next(blocks, ""), f"{re.escape(how.field)}|messages"
     if how.format == "auto" and re.match(rf'(?i)\s*(\[\s*)?{{\s*("[^\n]*)?"({fields})"\s*:', first):
         raise UserError(f"{name} looks like JSON records: pass --format=json, or --format=text to read it as it is")
-    for number, numbered in groupby(separated(chain([first], blocks), how.separator), key=lambda pair: pair[0]):
-        rest, opening, size = (block for _, block in numbered), [], 0
+    for number, rest in enumerate(text_documents(chain([first], blocks), how.separator)):
+        opening, size = [], 0
         for block in rest:
             opening.append(block)
             size += len(block)

@@ -99,7 +99,8 @@ class Encoder:
         tokens = ids.copy()
         tokens[~written | opens] |= UNSCORED
         tokens[opens != (ids == self.tokenizer.eot)] |= EXCEPTION
-        text = json.dumps([[message["role"], message["content"].strip()] for message in conversation.messages])
+        turns = [(turn["role"], turn["content"].strip(), turn.get("tool_calls")) for turn in conversation.messages]
+        text = json.dumps(turns, sort_keys=True, default=str)
         return tokens, Entry(len(tokens), len(text), key_of(text.encode()), file, conversation=True, lossy=lossy)
 
     def records(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,12 +20,13 @@ if sys.platform != "win32":  # where an open file is its own lock
 FORMAT = 2
 PARTIAL = ".nanopause_partial"  # work in progress
 READY = ".ready"  # a whole data set, about to be moved into place
-SUFFIXES = ("npy", "crc")
+SHARD = re.compile(r"(train|val)_\d{3}\.(npy|crc)")
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
     """With defaults for format 1, which has no checksums by block and does not say what it was made from."""
-    return dict(checksums={}, conversations=0, lossy=0.0, recipe=None) | read_versioned(folder / "meta.json", FORMAT)
+    defaults = dict(checksums={}, tokenizer_files=[SPEC], conversations=0, lossy=0.0, recipe=None)
+    return defaults | read_versioned(folder / "meta.json", FORMAT)
 
 
 def own_files(folder: Path) -> set[str]:
@@ -34,7 +36,7 @@ def own_files(folder: Path) -> set[str]:
     meta = read_meta(folder)
     shards = [*meta["train"], *meta["val"]]
     checksums = [name.replace(".npy", ".crc") for name in meta["checksums"]]
-    return {Path(name).name for name in ["meta.json", SPEC, *shards, *checksums, *meta.get("tokenizer_files", [])]}
+    return {Path(name).name for name in ["meta.json", *shards, *checksums, *meta["tokenizer_files"]]}
 
 
 def foreign_files(folder: Path, tokenizer: Tokenizer) -> set[str]:
@@ -45,11 +47,12 @@ def foreign_files(folder: Path, tokenizer: Tokenizer) -> set[str]:
 
 def check_nothing_in_the_way(folder: Path, tokenizer: Tokenizer) -> None:
     ours = own_files(folder) | foreign_files(folder, tokenizer)
-    if ours and (folder / "meta.json").exists() and read_meta(folder)["format"] == 1:
-        ours |= set(json.loads((folder / SPEC).read_bytes())["files"])  # meta.json did not list them
-    patterns = [*tokenizer.files, *(f"{split}_[0-9][0-9][0-9].{end}" for split in ("train", "val") for end in SUFFIXES)]
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.name not in ours):
-        raise UserError(f"{path} is in the way and is not part of a data set: move it, or choose another --out")
+    if "meta.json" in ours and read_meta(folder)["format"] == 1:  # where only the spec lists the tokenizer's files
+        with suppress(OSError, ValueError):
+            ours |= set(json.loads((folder / SPEC).read_bytes())["files"])
+    for path in sorted(folder.iterdir()):
+        if path.name not in ours and (path.name in tokenizer.files or SHARD.fullmatch(path.name)):
+            raise UserError(f"{path} is in the way and is not part of a data set: move it, or choose another --out")
 
 
 def write_meta(

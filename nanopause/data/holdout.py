@@ -3,7 +3,8 @@
 import numpy as np
 
 MIN_SHARE = 0.05  # of the text: a file or a source this large gives its own share of the validation set
-MIN_TAIL = 1024  # bytes
+MIN_TAIL = 1024  # bytes; a shorter end is not worth cutting a document for
+MIN_DOCUMENTS = 8  # a stratum with this many gives one, even if that is more than its share
 PASSAGE = 2**13  # tokens
 SPAN = np.dtype([("start", int), ("tokens", int), ("document", int)])  # a stretch of the pool
 
@@ -39,14 +40,14 @@ def held_out(documents: np.ndarray, arguments: np.ndarray, rate: float, threshol
 
     whole, tail = np.zeros(len(distinct), bool), np.zeros(len(distinct), bool)
     can_cut = ~distinct["conversation"]
-    for stratum in np.unique(strata):
+    for stratum in np.unique(strata):  # each gives the ends of its longest documents, and whole ones up to its quota
         members = strata == stratum
         too_long = members & (distinct["long"] | (sizes > 2 * rate * stand_for[members].sum()))
         tail |= too_long & can_cut & (copies == 1) & (rate * sizes >= MIN_TAIL)
         fitting = np.flatnonzero(members & ~too_long)
         quota = rate * stand_for[members & ~tail].sum()
         whole[fitting[sizes[fitting].cumsum() - sizes[fitting] / 2 <= quota]] = True
-        if members.sum() >= 8 and not (whole | tail)[members].any():
+        if members.sum() >= MIN_DOCUMENTS and not (whole | tail)[members].any():
             whole[shortest(sizes, first, members)] = True
 
     if not (whole | tail).any():

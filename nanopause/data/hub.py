@@ -16,6 +16,10 @@ class NotOnHub(UserError):
     """There is no such repository or file, as far as this user can see."""
 
 
+class NoAnswer(UserError):
+    """The machine is offline."""
+
+
 def hub_answer(error: BaseException) -> BaseException:
     """huggingface_hub reports some answers as a miss in its cache, with the server's error as the cause."""
     while not hasattr(error, "response") and error.__cause__:
@@ -38,10 +42,9 @@ def explained(what: str, error: BaseException) -> UserError:
         return NotOnHub(f"{failed}: the repository is missing or private, so check its name or run `hf auth login`")
     if status_of(error) == 404:
         return NotOnHub(f"{failed}: the repository has no such file or folder, so check the path")
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return NotOnHub(f"{failed}: it is not in the cache, so unset HF_HUB_OFFLINE")
     fix = "check its name, your network and `hf auth login`, or download it and give the folder"
-    return UserError(f"{failed} ({first_line(error)}): {fix}")
+    kind = UserError if status_of(error) else NoAnswer
+    return kind(f"{failed} ({first_line(error)}): {fix}")
 
 
 def ask_hub(what: str, call: Callable[[], T]) -> T:

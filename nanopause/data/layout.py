@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 from typing import Any, Literal
 
-from nanopause.data.listing import File, Listing, matches
+from nanopause.data.listing import File, Listing, glob_pattern
 from nanopause.data.readers import kind_of, suffix_of
 from nanopause.errors import UserError, first_line, require
 
@@ -37,22 +37,32 @@ def is_metadata(inside: PurePath) -> bool:
     return bool(PAPERS.fullmatch(str(inside)) or SETTINGS.fullmatch(inside.name))
 
 
-def by_name(files: list[File], has_card: bool) -> dict[File, Use]:
-    data = [file for file in files if not is_metadata(file.inside)]
-    records = [file for file in data if holds_records(file)]
-    texts = [file for file in data if suffix_of(file.name) in TEXT_SUFFIXES]
-    uses = {file: split_named(*file.inside.parts) for file in records + texts}
+def text_splits(texts: list[File]) -> dict[File, Use]:
+    """Among essays, the-acid-test.txt is one more. The words count where most names have them, or one stands alone."""
+    uses = {file: split_named(*file.inside.parts) for file in texts}
+    if 2 * sum(use != "plain" for use in uses.values()) > len(texts):
+        return uses
+    return {file: split_named(*re.findall(r"^[a-zA-Z]+(?=[\W\d_]*\.|$)", file.inside.name)) for file in texts}
 
-    # Among essays, "the-acid-test.txt" is one more. The words count where most names have them, or one stands alone.
-    if 2 * sum(uses[file] != "plain" for file in texts) <= len(texts):
-        uses |= {file: split_named(*re.findall(r"^[a-zA-Z]+(?=[\W\d_]*\.|$)", file.inside.name)) for file in texts}
 
-    has_splits = any(use != "plain" for use in uses.values())
-    has_records = any(suffix_of(file.name) != ".json" or uses[file] != "plain" for file in records)
-    if has_splits and has_records:  # then a .json file of no split holds statistics or the like
-        uses |= {file: "metadata" for file in records if uses[file] == "plain" and suffix_of(file.name) == ".json"}
-    rest: Use = "metadata" if uses and has_card and (records or has_splits) else "plain"  # scripts, notes, figures
-    return {file: "metadata" if is_metadata(file.inside) else uses.get(file, rest) for file in files}
+def by_name(files: list[File], published: bool) -> dict[File, Use]:
+    uses: dict[File, Use] = {file: "metadata" if is_metadata(file.inside) else "plain" for file in files}
+    rest = [file for file in files if uses[file] == "plain"]
+    records = [file for file in rest if holds_records(file)]
+    texts = [file for file in rest if suffix_of(file.name) in TEXT_SUFFIXES]
+    uses |= {file: split_named(*file.inside.parts) for file in records} | text_splits(texts)
+
+    # A data set keeps scripts, notes and statistics beside its data. In any other folder they may be the data.
+    data = {file for file in records if file.inside.suffix.lower() != ".json"}
+    if not (published and data):
+        data.update(texts)
+    data.update(file for file in rest if uses[file] != "plain")
+    extras = [file for file in rest if file not in data]
+    has_train_split = "train" in uses.values()
+    training = sum(file.size for file in data if uses[file] in ("train", "plain"))
+    if (has_train_split or published) and training > sum(file.size for file in extras):
+        uses |= dict.fromkeys(extras, "metadata")
+    return uses
 
 
 def read_configs(card: File) -> list[dict[str, Any]]:
@@ -76,12 +86,13 @@ def by_config(files: list[File], config: dict[str, Any]) -> dict[File, Use]:
     """The uses of the files that this configuration takes in."""
     folder = PurePath(config.get("data_dir") or "")
     if not config.get("data_files"):
-        return by_name([file for file in files if file.inside.is_relative_to(folder)], has_card=True)
+        return by_name([file for file in files if file.inside.is_relative_to(folder)], published=True)
     uses: dict[File, Use] = {}
     for entry in as_list(config["data_files"]):
         split, paths = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else ("train", entry)
-        for pattern in ((folder / str(path)).as_posix() for path in as_list(paths)):
-            uses |= {file: split_named(str(split)) for file in files if matches(pattern, file.inside)}
+        for path in as_list(paths):
+            pattern = glob_pattern((folder / str(path)).as_posix())
+            uses |= {file: split_named(str(split)) for file in files if pattern.match(file.inside.as_posix())}
     if "train" in uses.values():
         uses |= {file: "other" for file, use in uses.items() if use == "plain"}
     return {file: use for file, use in uses.items() if not is_metadata(file.inside)}
@@ -89,18 +100,20 @@ def by_config(files: list[File], config: dict[str, Any]) -> dict[File, Use]:
 
 def by_card(name: str, files: list[File], card: File) -> dict[File, Use]:
     """Of the default configuration, or of the only one that was downloaded. Empty if the card does not say."""
-    found = {}
-    for config in read_configs(card):
-        if uses := by_config(files, config):
-            if config.get("default") or config.get("config_name", "default") == "default":
-                return uses
-            found[config["config_name"]] = uses
-    if len({frozenset(uses) for uses in found.values()}) > 1:
-        examples = ", ".join(f"{config} ({next(iter(uses)).inside})" for config, uses in list(found.items())[:4])
+    configs = read_configs(card)
+    for config in configs:
+        is_default = config.get("default") or config.get("config_name", "default") == "default"
+        if is_default and (uses := by_config(files, config)):
+            return uses
+    present = filter(None, (by_config(files, config) for config in configs))
+    first = next(present, {})
+    if other := next((uses for uses in present if uses.keys() != first.keys()), None):
+        examples = " and ".join(str(next(iter(uses)).inside) for uses in (first, other))
         raise UserError(
-            f"{name} has {len(found)} configurations and no default, such as {examples}: name one's folder or glob"
+            f"{name} has {len(configs)} configurations and no default: name the folder or a glob of one "
+            f"({examples} belong to two)"
         )
-    return next(iter(found.values()), {})
+    return first
 
 
 def uses_of(name: str, listing: Listing) -> dict[File, Use]:
@@ -110,7 +123,8 @@ def uses_of(name: str, listing: Listing) -> dict[File, Use]:
     cards = [file for file in files if str(file.inside) == "README.md" and listing.kind == "folder"]
     if cards and (uses := by_card(name, files, cards[0])):
         return {file: uses.get(file, "metadata" if is_metadata(file.inside) else "other") for file in files}
-    uses = by_name(files, has_card=bool(cards) or (name.startswith("hf:/") and listing.kind == "folder"))
+    on_hub = name.startswith("hf:/") and listing.kind == "folder"
+    uses = by_name(files, published=on_hub or (bool(cards) and any(map(holds_records, files))))
     if listing.kind == "glob" and len(set(uses.values())) == 1:  # such as 'test-*.jsonl', which can mean nothing else
         return dict.fromkeys(files, "plain")
     return uses

@@ -57,13 +57,13 @@ def before_wildcards(pattern: PurePath) -> PurePath:
     return type(pattern)(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
 
 
-def matches(pattern: str, inside: PurePath) -> bool:
-    """Whether a glob takes in this file, or a folder above it. huggingface_hub's globs are fsspec's."""
+def glob_pattern(pattern: str) -> re.Pattern[str]:
+    """Matches the paths that a glob names, and those below them. huggingface_hub's globs are fsspec's."""
+    translate = require("fsspec.utils", "data").glob_translate
     try:
-        expression = require("fsspec.utils", "data").glob_translate(pattern)
+        return re.compile(translate(pattern) + "|" + translate(pattern + "/**"))
     except ValueError as error:
         raise UserError(f"{pattern} is not a glob ({first_line(error)}): write **/*.SUFFIX for any depth") from None
-    return any(re.match(expression, path.as_posix()) for path in (inside, *inside.parents[:-1]))
 
 
 def local_file(path: Path, base: PurePath) -> File:
@@ -126,7 +126,8 @@ def hub_listing(name: str, skipped: Counter[str]) -> Listing:
         return Listing([file(wanted, wanted.parent)], "file")
     if below := [path for path in found if path.is_relative_to(wanted)]:
         return Listing(visible(below, wanted), "folder")
-    return Listing(visible([path for path in found if matches(str(wanted), path)], before_wildcards(wanted)), "glob")
+    pattern = glob_pattern(str(wanted))
+    return Listing(visible([path for path in found if pattern.match(str(path))], before_wildcards(wanted)), "glob")
 
 
 def standard_library() -> list[File]:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nanopause.data.hub import NotOnHub, download
-from nanopause.errors import UserError, first_line, require
+from nanopause.data.hub import NoAnswer, NotOnHub, download
+from nanopause.errors import UserError, first_line, require, say
 
 TEMPLATE = "chat_template.jinja"
 SETTINGS = ("config.json", "generation_config.json", "special_tokens_map.json", "tokenizer_config.json")
@@ -17,9 +17,12 @@ END_TOKENS = ("<|endoftext|>", "<eot>", "<|end_of_text|>", "</s>", "<eos>", "<|i
 def download_tokenizer(repo: str) -> Path:
     """The tokenizer.json of a model on the Hub, with the files that belong beside it."""
     path = download(repo, "tokenizer.json")
-    for name in BESIDE:
-        with suppress(NotOnHub):
-            download(repo, name, revision=path.parent.name)  # the cache names the folder by its commit
+    try:
+        for name in BESIDE:
+            with suppress(NotOnHub):
+                download(repo, name, revision=path.parent.name)  # the cache names the folder by its commit
+    except NoAnswer:
+        say(f"the Hub is out of reach: the tokenizer {repo} is as the cache has it")
     return path
 
 

@@ -49,6 +49,13 @@ class Validation(NamedTuple):
     tails: int  # documents that gave only their end
 
 
+def selected(encoded: Encoded, wanted: np.ndarray) -> np.ndarray:
+    """The tokens of the wanted entries, copied a run at a time."""
+    starts = np.append(0, encoded.entries["tokens"].cumsum())
+    edges = starts[np.flatnonzero(np.diff(wanted, prepend=False, append=False))]
+    return np.concatenate([encoded.tokens[:0], *(encoded.tokens[start:stop] for start, stop in edges.reshape(-1, 2))])
+
+
 def cost_of(entries: np.ndarray) -> int:
     return int((entries["bytes"][~entries["long"]] + OVERHEAD).sum())
 
@@ -92,19 +99,19 @@ class Split:
 
     def add(self, encoded: Encoded) -> None:
         """A batch is all of validation sources, or all of others."""
-        tokens, entries, tally = encoded.tokens, encoded.entries, self.tally
+        entries, tally = encoded.entries, self.tally
         if not len(entries):
             return
         tally.conversations += int(entries["conversation"].sum())
         tally.lossy += int(entries["lossy"].sum())
         if self.sides[entries["file"][0]] == "val":
-            self.add_to_pool(tokens, entries)
+            self.add_to_pool(encoded.tokens, entries)
             return
 
         fresh = self.val_keys[np.searchsorted(self.val_keys, entries["key"])] != entries["key"]
         pooled = fresh & self.pooling & (entries["long"] | (entries["key"] < tally.threshold))
-        self.add_to_pool(tokens[pooled.repeat(entries["tokens"])], entries[pooled])
-        self.add_to_train(tokens[(fresh & ~pooled).repeat(entries["tokens"])])
+        self.add_to_pool(selected(encoded, pooled), entries[pooled])
+        self.add_to_train(selected(encoded, fresh & ~pooled))
 
         tally.copies += int(entries["opens"][~fresh].sum())
         tally.pooled_cost += cost_of(entries[pooled])
