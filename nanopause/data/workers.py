@@ -22,6 +22,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it reuses smaller ones instead of paging each batch in anew."""
+    bytes(2**24)
+
+
 def end_with_parent() -> None:
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)
@@ -32,6 +37,7 @@ def start_worker(make: Callable[[], Callable[[Any], Any]]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each core has a process already
+    keep_freed_memory()
     job = make()
 
 
@@ -47,6 +53,7 @@ def in_parallel(
     pools: list[Executor] = [ThreadPoolExecutor(workers)]
     pending: deque[tuple[int, Future[T]]] = deque()
     sent = done = 0
+    keep_freed_memory()
     try:
         for size, batch in batches:
             if sent >= SMALL and workers > 1 and len(pools) == 1:
