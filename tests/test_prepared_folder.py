@@ -145,6 +145,21 @@ def test_an_interrupted_preparation_goes_on_to_the_same_bytes(corpus, tmp_path, 
     assert sorted(path.name for path in (tmp_path / "out").glob(".*")) in ([], [".lock"])
 
 
+def test_a_file_that_cannot_be_fetched_again_on_a_resume_is_an_error_and_not_a_gap(corpus, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        counting_batches(patch, stop_at=4)
+        assert call("prepare", corpus, "--out", tmp_path / "out")[0] == 130
+    read_chunks = build.read_chunks
+
+    def failing(path, name, how):
+        if path.name == "a.jsonl":
+            raise UserError("no answer")
+        return read_chunks(path, name, how)
+
+    monkeypatch.setattr(build, "read_chunks", failing)
+    assert "no answer" in refusal("prepare", corpus, "--out", tmp_path / "out")
+
+
 @pytest.mark.parametrize("fix", ["mend", "skip", "change an earlier file"])
 def test_a_broken_record_costs_no_more_than_its_file(corpus, tmp_path, monkeypatch, fix):
     good = (corpus / "c.jsonl").read_text()

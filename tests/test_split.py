@@ -56,6 +56,12 @@ def test_copies_fall_on_one_side_and_nothing_is_lost(sides, large, tmp_path, see
     assert sum(map(len, val)) < 10_000
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_large_corpus_of_a_few_documents_many_copies_still_validates(sides, large, tmp_path, count):
+    train, val = sides(write_jsonl(tmp_path / "a.jsonl", words("abcdef", count, 1000) * 100))
+    assert len("".join(train + val)) > 99_000 * count and not any(text in "".join(set(train)) for text in val)
+
+
 def test_copies_of_a_long_document_stay_whole_in_any_kind_of_file(sides, large, tmp_path):
     (long,) = words("xyz", 1, 60_000)
     (tmp_path / "a.txt").write_text(long)

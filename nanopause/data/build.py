@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from tqdm import tqdm
@@ -80,11 +79,14 @@ def batches(job: Job, first_file: int, first_chunk: int, work: Path) -> Iterator
         if batch and job.sources[file - 1].side != source.side:
             yield size, batch
             batch, size = [], 0
-        for number, chunk in islice(enumerate(chunks), first_chunk if file == first_file else 0, None):
-            batch.append(Work(file, source.file.name, number, chunk))
+        for number, chunk in enumerate(chunks):
+            item = Work(file, source.file.name, number, chunk)
             if isinstance(chunk, UserError):
-                yield size, batch
+                yield size, [*batch, item]
                 return
+            if (file, number) < (first_file, first_chunk):  # done before an interruption
+                continue
+            batch.append(item)
             size += chunk.size + 64  # so that empty chunks make no huge batch
             if size >= CHUNK:
                 yield size, batch

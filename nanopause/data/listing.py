@@ -111,10 +111,9 @@ def hub_listing(name: str, skipped: Counter[str]) -> Listing:
     found = {PurePosixPath(entry.path): entry for entry in entries if isinstance(entry, hub.RepoFile)}
 
     def file(path: PurePosixPath, base: PurePath) -> File:
-        url, fetch = f"hf://datasets/{uri.id}/{path}", partial(download, uri.id, str(path), "dataset", uri.revision)
-        return File(
-            url, f"{url} {uri.revision or 'main'}", path.relative_to(base), found[path].size, fetch, found[path].blob_id
-        )
+        url, entry = f"hf://datasets/{uri.id}/{path}", found[path]
+        fetch = partial(download, uri.id, entry.path, "dataset", uri.revision)
+        return File(url, f"{url} {entry.blob_id}", path.relative_to(base), entry.size, fetch, entry.blob_id)
 
     def visible(paths: list[PurePosixPath], base: PurePath) -> list[File]:
         files = [file(path, base) for path in sorted(paths)]

@@ -30,6 +30,7 @@ class Tally:
     """All that a Split knows besides its files, which only grow. From this it can go on after any interruption."""
 
     threshold: float = 1.0  # the pool takes the keys below this
+    lowest: float = 1.0  # of the keys so far
     train: int = 0  # tokens
     pool: int = 0  # tokens
     entries: int = 0  # in the pool
@@ -122,7 +123,9 @@ class Split:
         for group in np.unique(groups):
             count = int(entries["tokens"][groups == group].sum())
             tally.tokens_of[str(group)] = tally.tokens_of.get(str(group), 0) + count
-        if tally.pooled_cost > 2 * (min(self.val_fraction * tally.cost, MAX_VAL) + SPARE):
+        tally.lowest = float(entries["key"][~entries["long"]].min(initial=tally.lowest))
+        too_large = tally.pooled_cost > 2 * (min(self.val_fraction * tally.cost, MAX_VAL) + SPARE)
+        if too_large and tally.lowest < tally.threshold / 2:  # a corpus of many copies must not empty the pool
             tally.threshold /= 2
             entries = self.entries()
             tally.pooled_cost = cost_of(entries[self.candidates(entries)])
