@@ -12,12 +12,12 @@ from nanopause.serving import export
 
 NEW_FILES = {
     "cap.py": "import torch\n\ndef cap(x, limit):\n    return limit * torch.tanh(x / limit)\n",
-    "layers/__init__.py": "from .gate import Gate\nfrom . import table\n",
+    "layers/__init__.py": "from .gate import Gate\nfrom .table import table\n",
     "layers/table.py": "import torch\n\ndef table(size):\n    return torch.arange(size).cos()\n",
     "layers/gate.py": """
 import torch, extra.deep.scale
 from torch import nn
-from layers.table import (
+from .table import (
     table,
 )
 
@@ -31,6 +31,8 @@ class Gate(nn.Module):
 
     def forward(self, x):
         from extra.deep import scale as again
+        from . import table as function
+        x = x + function(3).sum()
         return x * self.second(self.first(x) + self.wave).sigmoid() * (self.count % 3) * extra.deep.scale.BY * again.BY
 """,
     "extra/deep/scale.py": "BY = 1.5\n",

@@ -77,8 +77,9 @@ def relative_import(node: ast.Import | ast.ImportFrom, package: str, names: dict
         return None
     statements, members = [], []
     for alias in node.names:
-        if submodule := names.get(f"{module}.{alias.name}"):
-            statements.append(f"from . import {submodule} as {alias.asname or alias.name}")
+        if submodule := names.get(f"{module}.{alias.name}"):  # a package's own name comes before its file's
+            statements.append(f"from . import {names[module]}, {submodule}")
+            statements.append(f"{alias.asname or alias.name} = getattr({names[module]}, {alias.name!r}, {submodule})")
         else:
             members.append(ast.unparse(alias))
     if members:

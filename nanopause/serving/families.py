@@ -56,14 +56,14 @@ def obstacles(theirs: dict[str, Any]) -> list[str]:
     scaling, activation = rope["rope_type"], theirs.get("hidden_act", "silu")
     scaling_key = "rope_scaling" if theirs.get("rope_scaling") else "rope_parameters"
     pattern_keys = "use_sliding_window with max_window_layers" if theirs.get("use_sliding_window") else "sliding_window"
+    output_bias = theirs.get("attention_bias") and theirs["model_type"] != "qwen2"
+    no_ramp = scaling == "llama3" and rope["high_freq_factor"] <= rope["low_freq_factor"]
     present = {
-        "a bias on attention's output (attention_bias)": theirs["model_type"] != "qwen2"
-        and theirs.get("attention_bias"),
+        "a bias on attention's output (attention_bias)": output_bias,
         "biases in the FFN (mlp_bias)": theirs.get("mlp_bias"),
         f"{scaling} rotary scaling ({scaling_key})": scaling not in ("default", "llama3"),
         f"rotary settings for each kind of layer ({scaling_key})": "full_attention" in rope,
-        "a high_freq_factor at or below its low_freq_factor": scaling == "llama3"
-        and rope["high_freq_factor"] <= rope["low_freq_factor"],
+        "a high_freq_factor at or below its low_freq_factor": no_ramp,
         "partial rotary positions (partial_rotary_factor)": rope.get("partial_rotary_factor") not in (None, 1),
         f"the activation {activation} (hidden_act)": activation not in ("silu", "swish"),
         f"full layers at uneven intervals (layer_types, {pattern_keys})": not full_every(layer_types(theirs)),
