@@ -6,6 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nanopause import source
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.errors import say
@@ -68,6 +70,11 @@ def model_card(checkpoint: Checkpoint, name: str, parameters: int, tokenizer: To
     )
 
 
+def dtype_name(checkpoint: Checkpoint) -> str:
+    """A fine-tune moves most weights by less than a step of bf16, so rounding would undo part of it."""
+    return "float32" if checkpoint.facts["train"].get("init_from") else "bfloat16"
+
+
 def named_tokens(tokenizer: Tokenizer, eot: str) -> dict[str, str]:
     """End-of-text plays every part, except that a chat template keeps the tokens that it is rendered with."""
     if not tokenizer.chat_template:
@@ -94,7 +101,7 @@ def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[s
             nanopause=asdict(config),
             stock=source.is_stock(),
             source_digest=model_digest(),
-            dtype="bfloat16",
+            dtype=dtype_name(checkpoint),
             vocab_size=config.vocab_size,
             hidden_size=config.d_model,
             num_hidden_layers=config.n_layer,
@@ -118,11 +125,11 @@ def json_files(checkpoint: Checkpoint, tokenizer: Tokenizer, eot: str) -> dict[s
     }
 
 
-def round_to_bf16(model: GPT) -> Tensors:
+def rounded(model: GPT, dtype: torch.dtype) -> Tensors:
     """Round the weights in place, and return all that the export holds. Buffers stay as they are."""
     tensors = dict(model.named_buffers(remove_duplicate=False))
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        tensors[name] = parameter.data.bfloat16() if parameter.is_floating_point() else parameter.data
+        tensors[name] = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         parameter.data.copy_(tensors[name])
     return {f"model.{name}": tensor for name, tensor in tensors.items()}
 
@@ -130,12 +137,13 @@ def round_to_bf16(model: GPT) -> Tensors:
 def export(checkpoint: Checkpoint, target: Path) -> None:
     tokenizer, model = checkpoint.tokenizer(), checkpoint.model()
     theirs, target = to_hugging_face(tokenizer), target.resolve()
+    dtype = dtype_name(checkpoint)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export") as scratch:
         staged = Path(scratch, "model")
         staged.mkdir()
-        write_tensors(staged / "model.safetensors", round_to_bf16(model))
+        write_tensors(staged / "model.safetensors", rounded(model, getattr(torch, dtype)))
         tokenizer.save(staged)  # for importing it again
         theirs.save(str(staged / "tokenizer.json"))
         for name, content in json_files(checkpoint, tokenizer, str(theirs.id_to_token(tokenizer.eot))).items():
@@ -145,4 +153,4 @@ def export(checkpoint: Checkpoint, target: Path) -> None:
         (staged / "README.md").write_text(model_card(checkpoint, target.name, parameters, tokenizer), "utf-8")
         check_export(staged, model)
         publish(staged, target)
-    say(f"{target}: {parameters:,} parameters in bf16, from {checkpoint.path}, whose logits it gives")
+    say(f"{target}: {parameters:,} parameters in {dtype}, from {checkpoint.path}, whose logits it gives")
