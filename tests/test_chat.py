@@ -1,15 +1,18 @@
 """Talking to an imported instruct model, and handing it on."""
 
 import json
+import shlex
 
 import pytest
-from helpers import prose, refusal, run, run_json
+import torch
+from helpers import ROOT, prose, refusal, run, run_json, tensors, write_jsonl
 from test_convert import hugging_face
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from nanopause.decode import Sampling
 from nanopause.decode.chat import Conversation
+from nanopause.runs.log import read_log
 from sample import Sample, load
 
 TEMPLATE = (
@@ -95,3 +98,21 @@ def test_a_chat_that_cannot_be_is_refused(trained):
     assert "no chat template" in refusal("sample", trained, "--chat")
     assert "add --chat" in refusal("sample", trained, "--system=Be brief.")
     assert "--num_samples" in refusal("sample", trained, "--chat", "--num_samples=2")
+
+
+def test_the_manuals_recipe(instruct, tmp_path, monkeypatch):
+    recipe = (ROOT / "docs/chat.md").read_text().split("```sh\n")[2].split("```")[0]
+    recipe = recipe.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(instruct[0] / "hf"))
+    monkeypatch.chdir(tmp_path)
+    chats = [[dict(role="user", content=text), dict(role="assistant", content="the cat sat")] for text in prose(300)]
+    write_jsonl(tmp_path / "chats.jsonl", [dict(messages=messages) for messages in chats])
+    for line in recipe.replace("config/", f"{ROOT}/config/").splitlines():
+        _, script, *words = shlex.split(line)
+        run(script.removesuffix(".py"), *words)
+    pause, control = read_log(tmp_path / "out/chat_pause"), read_log(tmp_path / "out/chat_control")
+    assert pause[0]["free_pause"] and not control[-1]["free_pause"]
+    assert pause[0]["loss"] == pytest.approx(control[0]["loss"], abs=1e-5) and pause[-1]["loss"] < pause[0]["loss"]
+    assert (tmp_path / "my-chat-model/chat_template.jinja").read_text() == TEMPLATE
+    run("convert", "my-chat-model", "--out", "back")
+    torch.testing.assert_close(tensors("back"), tensors("out/chat_pause"), rtol=0, atol=0)
+    assert json.loads((tmp_path / "my-chat-model/config.json").read_text())["dtype"] == "float32"
