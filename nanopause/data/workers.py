@@ -34,7 +34,7 @@ def end_with_parent() -> None:
 
 def start_worker(make: Callable[[], Callable[[Any], Any]]) -> None:
     global job
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each core has a process already
     keep_freed_memory()
@@ -43,6 +43,18 @@ def start_worker(make: Callable[[], Callable[[Any], Any]]) -> None:
 
 def do_job(batch: Any) -> Any:
     return job(batch)
+
+
+def start_processes(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Executor:
+    """Ctrl-C is the parent's to answer, so they inherit deafness to it, which covers their start-up too."""
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker, (make,))
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        for _ in range(workers):
+            pool.submit(os.getpid)  # a pool starts a process for each task that finds none idle
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    return pool
 
 
 def in_parallel(
@@ -57,7 +69,7 @@ def in_parallel(
     try:
         for size, batch in batches:
             if sent >= SMALL and workers > 1 and len(pools) == 1:
-                pools.append(ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker, (make,)))
+                pools.append(start_processes(workers, make))
                 function = do_job
             pending.append((size, pools[-1].submit(function, batch)))
             sent += size
