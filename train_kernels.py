@@ -18,6 +18,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from nanopause.errors import require
 
 X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 OPS = re.sub(r"\W", "_", f"nanopause_{__name__}")  # an exported model brings its own copy of this file
 
 
@@ -199,14 +200,13 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     weight = weight.to(x.dtype)
     if not (X86 and x.is_cpu and x.dtype == torch.float32 and weight.numel() >= 2**14) or torch.compiler.is_compiling():
         return F.linear(x, weight)
-    # F.linear would go to MKL, which on AMD processors is two to three times slower than either of these.
-    if torch.is_grad_enabled():
-        return OneDnnLinear.apply(x, weight)
     rows = x.reshape(-1, x.size(-1))
-    if len(rows) <= 4 and len(weight) % 2 == 0:  # a decode step, in which this way two streams cost what one does
+    if len(rows) <= 4 and len(weight) % 2 == 0 and not torch.is_grad_enabled():
+        # A decode step. On AMD processors MKL's own way takes twice as long, and twice that for two streams.
         halves = torch.bmm(weight.unflatten(0, (2, -1)), rows.T.expand(2, -1, -1))
         return halves.flatten(0, 1).T.contiguous().view(*x.shape[:-1], len(weight))
-    return one_dnn(x, weight)
+    # MKL leaves AMD's AVX-512 unused, and is slow for few rows.
+    return OneDnnLinear.apply(x, weight) if AVX512 or len(rows) < 64 else F.linear(x, weight)
 
 
 def one_dnn(x: Tensor, weight: Tensor) -> Tensor:

@@ -41,10 +41,9 @@ class Ring:
         return Keys(k, v, self.window, torch.cat([held, span.position]))
 
     def read(self, held: Tensor) -> Keys:
-        slots = held.size(0)
-        return Keys(
-            self.k.narrow(2, 0, slots).transpose(1, 2), self.v.narrow(2, 0, slots).transpose(1, 2), self.window, held
-        )
+        # The compiler makes no copy for an index. A slice would have it compile again when the ring is full.
+        used = torch.arange(len(held), device=held.device) if torch.compiler.is_compiling() else slice(len(held))
+        return Keys(self.k[:, :, used].transpose(1, 2), self.v[:, :, used].transpose(1, 2), self.window, held)
 
     def write(self, new: Keys, position: Tensor) -> None:
         size = self.k.size(2)

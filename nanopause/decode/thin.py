@@ -1,5 +1,6 @@
 """Leaves for a decode step, whose few rows make its time the reading of weights and cache. Each reads them once."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -48,7 +49,7 @@ class Fp16:
 
     def __init__(self, weight: Tensor) -> None:
         packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
-        product = torch.ops.quantized.linear_dynamic_fp16.default
+        product = torch.ops.quantized.linear_dynamic_fp16.default._op  # without the search for fake arguments
         self.handle = handle_for(lambda x: product(x, packed), len(weight))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -74,10 +75,12 @@ class PackedInt8(Int8):
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
-        packed = torch.ops.quantized.linear_prepack(
-            torch._make_per_tensor_quantized_tensor(self.integers, 1.0, 0), None
-        )
-        product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # quantized tensors are deprecated, and `works` notices when they go
+            packed = torch.ops.quantized.linear_prepack(
+                torch._make_per_tensor_quantized_tensor(self.integers, 1, 0), None
+            )
+        product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default._op
         self.handle = handle_for(lambda x: product(x, 1.0, 64, packed), len(weight))
         del self.integers
 
@@ -135,14 +138,18 @@ class Copies:
 
 
 def thin_attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "") -> Tensor:
-    """For one position, in plain operations that the compiler spreads over all cores, as SDPA would not."""
+    """For one position, as a sum for each query of a KV head. The compiler puts them in one pass over the cache."""
     parts = [reachable(source, span, 0, 1) for source in sources]
-    k = torch.cat([k for k, _, _ in parts], dim=1).transpose(1, 2)  # (B, n_kv_head, keys, head_dim)
-    v = torch.cat([v for _, v, _ in parts], dim=1).transpose(1, 2)
-    visible = torch.cat([visible for _, _, visible in parts], dim=2)  # (B, 1, keys)
-    queries = (
-        q[:, :, 0].unflatten(2, (k.size(1), -1)).float() * q.size(-1) ** -0.5
-    )  # (S, B, n_kv_head, group, head_dim)
-    scores = (queries[..., None, :] * k[:, :, None]).sum(dim=-1)
-    weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(dim=-1)
-    return (weights[..., None] * v[:, :, None]).sum(dim=-2).to(q.dtype).view(q.shape)
+    k, v, visible = parts[0]
+    for more_k, more_v, more_visible in parts[1:]:
+        k, v = torch.cat([k, more_k], dim=1), torch.cat([v, more_v], dim=1)
+        visible = torch.cat([visible, more_visible], dim=2)
+    k, v = k.transpose(1, 2), v.transpose(1, 2)  # (B, n_kv_head, keys, head_dim)
+    grouped = q[:, :, 0].unflatten(2, (k.size(1), -1)).movedim(3, 1)  # (S, group, B, n_kv_head, head_dim)
+    queries = torch.stack([query.float() * q.size(-1) ** -0.5 for stream in grouped for query in stream])
+
+    scores = torch.stack([(query[:, :, None] * k).sum(dim=-1) for query in queries])  # (queries, B, n_kv_head, keys)
+    scores = scores + torch.where(visible, 0.0, -torch.inf)
+    weights = (scores - scores.amax(dim=-1, keepdim=True)).exp()
+    out = torch.stack([(row[..., None] * v).sum(dim=-2) for row in weights]) / weights.sum(dim=-1, keepdim=True)
+    return out.view(grouped.shape).movedim(1, 3).reshape(q.shape).to(q.dtype)

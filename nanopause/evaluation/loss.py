@@ -33,6 +33,7 @@ def token_losses(
     """This rank's batches of the first `limit` validation targets: the first row's number, the rows, their losses."""
     seq_len, device = model.config.seq_len, model.embed.weight.device
     count = min(limit, len(data.val) - 1)
+    micro_batch = min(micro_batch, math.ceil(count / seq_len))  # a short text is not padded to a whole batch
     model.eval()
     firsts = range(rank() * micro_batch, math.ceil(count / seq_len), world_size() * micro_batch)
     for first in tqdm(firsts, unit=" batches", leave=False, disable=None if bar and rank() == 0 else True):

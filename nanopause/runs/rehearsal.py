@@ -60,10 +60,10 @@ def rehearse(
         _headroom = torch.empty(int(spare), dtype=torch.uint8, device=device)
         copy = runtime.apply(switched(model, pause, keys["seed"], device), recompute)
         optimizers = make_optimizers(copy)
-        # The second step runs with the gradients and the optimizers' state in place.
-        for batches in training_batches(run.data, copy, range(2), micro_batch * seq_len, micro_batch, keys["seed"]):
-            take_step(copy, optimizers, batches, 0.0)
-        score_tokens(copy, run.data, micro_batch * seq_len, micro_batch)
+        first, second = training_batches(run.data, copy, range(2), micro_batch * seq_len, micro_batch, keys["seed"])
+        take_step(copy, optimizers, first, 0.0)
+        take_step(copy, [], second, 0.0)  # with the gradients and the optimizers' state in place
+        score_tokens(copy, run.data, min(keys["eval_tokens"], micro_batch * seq_len), micro_batch)
         pack(training_state(copy, optimizers), "", {})  # refuses a state that cannot be saved
 
     def fits(micro_batch: int, recompute: bool) -> bool:
