@@ -42,7 +42,8 @@ class Ring:
 
     def read(self, held: Tensor) -> Keys:
         # The compiler makes no copy for an index. A slice would have it compile again when the ring is full.
-        used = torch.arange(len(held), device=held.device) if torch.compiler.is_compiling() else slice(len(held))
+        slots = held.size(0)
+        used = torch.arange(slots, device=held.device) if torch.compiler.is_compiling() else slice(slots)
         return Keys(self.k[:, :, used].transpose(1, 2), self.v[:, :, used].transpose(1, 2), self.window, held)
 
     def write(self, new: Keys, position: Tensor) -> None:

@@ -125,7 +125,7 @@ class Decoder:
     def wants_compiling(self) -> bool:
         work = (self.steps_taken + self.sampling.max_new_tokens) * self.model.config.n_layer
         repays = work >= REPAYS_COMPILING.get(self.device.type, float("inf"))
-        needed = bool(self.quantize) and self.device.type == "cuda"  # only the compiler can fuse the conversion
+        needed = bool(self.quantize)  # only the compiler makes 8-bit weights quick
         return (repays or needed if self.fast is None else self.fast) and compiler_works(self.device)
 
     def wants_packing(self) -> bool:

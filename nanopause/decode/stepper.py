@@ -15,8 +15,8 @@ from nanopause.model import GPT, Attention, Linear
 from nanopause.train_kernels import Span, linear
 
 
-def call(block: nn.Module, *arguments: Any, **keys: Any) -> Any:
-    return block._call_impl(*arguments, **keys)
+def call(function: Callable[..., Any], *arguments: Any, **keys: Any) -> Any:
+    return function(*arguments, **keys)
 
 
 @cache
@@ -33,14 +33,16 @@ def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool) -> GPT:
         if type(module) is nn.Linear:  # a fork's
             module.__class__, module.matmul = Linear, linear  # type: ignore[assignment]
         if isinstance(module, Linear):
-            module.matmul = copies.leaf(name, module.weight) if copies else reduced
+            module.matmul = copies.leaf(name, module.weight, compile) if copies else reduced
         elif isinstance(module, Attention) and compile:
             module.attend = thin_attention
     if copies and not stepper.head:
-        stepper.matmul = copies.leaf("embed", stepper.embed.weight)
+        stepper.matmul = copies.leaf("embed", stepper.embed.weight, compile)
     if compile:
+        compiled = compiled_call(stepper.embed.weight.is_cuda)
         for block in stepper.blocks:
-            block._compiled_call_impl = partial(compiled_call(stepper.embed.weight.is_cuda), block)
+            block._compiled_call_impl = partial(compiled, block._call_impl)
+        stepper.logits = partial(compiled, stepper.logits)  # type: ignore[method-assign]
     return stepper
 
 
@@ -48,7 +50,7 @@ def advance_for_compiled(cache: Cache) -> Span:
     """Take one position. The sizes that vary are marked, so that no position or prompt is compiled anew."""
     span = cache.advance(1)
     for ring in chain(*cache.layers):
-        torch._dynamo.maybe_mark_dynamic(ring.held, 0)
+        torch._dynamo.decorators.mark_unbacked(ring.held, 0)  # a size that is merely dynamic is split at 4,096
         torch._dynamo.maybe_mark_dynamic(ring.k, 2)
         torch._dynamo.maybe_mark_dynamic(ring.v, 2)
     return span

@@ -1,30 +1,16 @@
 """Leaves for a decode step, whose few rows make its time the reading of weights and cache. Each reads them once."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from nanopause.train_kernels import Keys, Span, linear, reachable
+from nanopause.train_kernels import Keys, Matmul, Span, linear, reachable
 
-FEW_ROWS = 4  # up to here a GPU does better with a reduction than with cuBLAS
-
-# FBGEMM's packed weights are objects that the compiler cannot hold, so a tensor stands for each and carries its kernel.
-# This is not a torch.library.custom_op, whose wrapper would take as long as a small product does.
-LIBRARY = torch.library.Library("nanopause_decode", "DEF")
-LIBRARY.define("packed_product(Tensor x, Tensor handle) -> Tensor")
-LIBRARY.impl("packed_product", lambda x, handle: handle.kernel(x), "CPU")
-LIBRARY.impl("packed_product", lambda x, handle: x.new_empty(*x.shape[:-1], len(handle)), "Meta")
-packed_product = torch.ops.nanopause_decode.packed_product.default
-
-
-def handle_for(kernel: Callable[[Tensor], Tensor], rows: int) -> Tensor:
-    handle: Any = torch.empty(rows, 0)
-    handle.kernel = kernel
-    return handle
+Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
 
 def aligned(x: Tensor, weight: Tensor) -> Tensor:
@@ -35,86 +21,93 @@ def aligned(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([linear(x, weight[:-spare]), linear(x, weight[-spare:])], dim=-1)
 
 
+def sums(x: Tensor, parts: list[Tensor]) -> Tensor:
+    """x @ cat(parts).T as several sums of one shape, which the compiler makes in one pass over the weights.
+
+    So two streams cost what one does, and the product joins the kernels around it. Uncompiled, it is slow.
+    """
+    rows = x.reshape(-1, x.size(-1)).float().contiguous()
+    rows = rows.as_strided(rows.shape, rows.stride())  # or the compiler would make x anew for each row of the weight
+    together = next(count for count in (4, 2, 1) if len(rows) % count == 0 and count * len(parts) <= 8)
+    results = [
+        torch.cat([(part[:, None].float() * some_rows).sum(dim=-1) for part in parts]).T
+        for some_rows in rows.chunk(together)
+    ]
+    return torch.cat(results).reshape(*x.shape[:-1], -1)
+
+
 def reduced(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T as a sum for each row of x. The compiler puts the sums in one kernel, with whatever follows."""
-    rows = x.reshape(-1, x.size(-1))
-    if len(rows) > FEW_ROWS or not x.is_cuda or not torch.compiler.is_compiling():
-        return aligned(x, weight) if x.is_cuda else linear(x, weight)
-    sums = [(weight.float() * row.float()).sum(dim=1) for row in rows]
-    return torch.stack(sums).view(*x.shape[:-1], len(weight)).to(x.dtype)
+    """For a weight as it is. With up to four rows, a GPU does better with sums than with cuBLAS."""
+    if not x.is_cuda:
+        return linear(x, weight)
+    if x.numel() <= 4 * x.size(-1) and torch.compiler.is_compiling():
+        return sums(x, [weight]).to(x.dtype)
+    return aligned(x, weight)
+
+
+def in_parts(weight: Tensor, count: int) -> Tensor:
+    """(count, rows / count, cols), padded with rows of zeros."""
+    return F.pad(weight, (0, 0, 0, -len(weight) % count)).unflatten(0, (count, -1))
 
 
 class Fp16:
-    """A packed copy in 16 bits, multiplied in fp32."""
+    """A copy in 16 bits, multiplied in fp32, for the compiled step."""
 
     def __init__(self, weight: Tensor) -> None:
-        packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
-        product = torch.ops.quantized.linear_dynamic_fp16.default._op  # without the search for fake arguments
-        self.handle = handle_for(lambda x: product(x, packed), len(weight))
+        self.parts, self.size = in_parts(weight.half(), 2), len(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return packed_product(x.float(), self.handle).to(x.dtype)
+        return sums(x, list(self.parts))[..., : self.size].to(x.dtype)
 
 
 class Int8:
-    """A copy in 8 bits, with a scale for each column and for each row."""
+    """A copy in 8 bits, with a scale for each column and for each row. The activations are not rounded."""
 
     def __init__(self, weight: Tensor) -> None:
         weight = weight.float()
         self.columns = weight.square().mean(dim=0).sqrt().clamp(min=1e-12)  # so that no column sets the rows' scales
         weight = weight / self.columns
         self.rows = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
-        self.integers = (weight / self.rows[:, None]).round().to(torch.int8)
+        integers = (weight / self.rows[:, None]).round().to(torch.int8)
+        # Four rows share a word, which is called a float: the compiler's CPU code loads those eight times as fast.
+        self.words = in_parts(integers, 4).permute(1, 2, 0).contiguous().view(torch.float32)[..., 0]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (reduced((x * self.columns).to(x.dtype), self.integers) * self.rows).to(x.dtype)
+        words = self.words.view(torch.int32)
+        parts = [(words << shift) >> 24 for shift in (24, 16, 8, 0)]
+        return (sums(x * self.columns, parts)[..., : len(self.rows)] * self.rows).to(x.dtype)
 
 
-class PackedInt8(Int8):
-    """FBGEMM's kernel takes activations of 7 bits, so each row goes in twice: rounded, and as what rounding lost."""
-
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__(weight)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # quantized tensors are deprecated, and `works` notices when they go
-            packed = torch.ops.quantized.linear_prepack(
-                torch._make_per_tensor_quantized_tensor(self.integers, 1, 0), None
-            )
-        product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default._op
-        self.handle = handle_for(lambda x: product(x, 1.0, 64, packed), len(weight))
-        del self.integers
-
-    def __call__(self, x: Tensor) -> Tensor:
-        scaled = x * self.columns
-        step = scaled.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 63
-        coarse = (scaled / step).round()
-        fine = (scaled / step - coarse) * 126
-        products = packed_product(torch.stack([coarse, fine]), self.handle)
-        return ((products[0] + products[1] / 126) * step * self.rows).to(x.dtype)
+def fbgemm_fp16(weight: Tensor) -> Product:
+    """A copy in 16 bits for the step that is not compiled."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+    product = torch.ops.quantized.linear_dynamic_fp16.default._op  # without a search for fake tensors at each call
+    return lambda x: product(x.float(), packed).to(x.dtype)
 
 
 @cache
-def works(kind: type) -> bool:
-    """Whether this torch and processor have a packed form's kernel."""
-    weight = torch.linspace(-1, 1, 64 * 32).view(64, 32)
+def has_fbgemm() -> bool:
+    """Arm has none, and torch has deprecated it."""
     try:
-        return torch.allclose(kind(weight)(weight[:2]), weight[:2] @ weight.T, rtol=0.02, atol=0.02)
+        return torch.equal(fbgemm_fp16(torch.eye(32))(torch.eye(32)), torch.eye(32))
     except (AttributeError, RuntimeError):
         return False
 
 
-def smaller_copy(weight: Tensor, quantize: str | None) -> Callable[[Tensor], Tensor] | None:
+def smaller_copy(weight: Tensor, quantize: str | None, compiled: bool) -> Product | None:
     """The product with a copy of `weight` that is quicker to read, if there can be one."""
     if weight.numel() < 2**12 or len(weight) == 1:
         return None
     if quantize:
-        return PackedInt8(weight) if weight.is_cpu and works(PackedInt8) else Int8(weight)
-    largest = weight.abs().max()
-    fits = 2**-10 < largest <= torch.finfo(torch.float16).max  # smaller ones would lose their digits
-    return Fp16(weight) if weight.is_cpu and fits and works(Fp16) else None
+        return Int8(weight)
+    if not 2**-10 < weight.abs().max() <= torch.finfo(torch.float16).max:  # smaller ones would lose their digits
+        return None
+    if compiled:
+        return Fp16(weight)
+    return fbgemm_fp16(weight) if has_fbgemm() else None
 
 
-def with_copy(product: Callable[[Tensor], Tensor], original: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def with_copy(product: Product, original: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """A fork may hand the leaf something that it has made of the weight."""
     return product(x) if weight is original else reduced(x, weight)
 
@@ -124,14 +117,14 @@ class Copies:
 
     def __init__(self, quantize: str | None) -> None:
         self.quantize = quantize
-        self.made: dict[str, tuple[Tensor, Any]] = {}
+        self.made: dict[str, tuple[Any, Product | None]] = {}
         self.version = 0
 
-    def leaf(self, name: str, weight: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        signature = linear(torch.arange(1.0, weight.size(1) + 1, device=weight.device).sin().to(weight)[None], weight)
-        before = self.made.get(name, (None, None))[0]
-        if before is None or before.device != signature.device or not torch.equal(before, signature):
-            self.made[name] = signature, smaller_copy(weight.detach(), self.quantize)
+    def leaf(self, name: str, weight: Tensor, compiled: bool) -> Matmul:
+        mixture = torch.arange(1.0, weight.size(1) + 1, device=weight.device).sin().to(weight.dtype)
+        signature = compiled, linear(mixture[None], weight).float().cpu().numpy().tobytes()
+        if name not in self.made or self.made[name][0] != signature:
+            self.made[name] = signature, smaller_copy(weight.detach(), self.quantize, compiled)
             self.version += 1
         product = self.made[name][1]
         return partial(with_copy, product, weight) if product else reduced
