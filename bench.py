@@ -27,7 +27,7 @@ from nanopause.benchmarks.text import bench_core, bench_prepare
 from nanopause.benchmarks.training import Trainer, bench_train
 from nanopause.configurator import checked, declared, fill, parse_flags, read_configs
 from nanopause.devices.device import environment, open_device
-from nanopause.devices.hardware import Hardware
+from nanopause.devices.fast_path import DeviceSettings
 from nanopause.devices.ranks import rank, world_size
 from nanopause.errors import UserError, say, script
 from nanopause.evaluation.tables import markdown
@@ -81,13 +81,13 @@ def rows_of(command: str, names: list[str], flags: dict[str, Any], options: Opti
 
 @script
 def main() -> None:
-    names, flags = parse_flags(__doc__, Options, Config, Settings, Hardware)
+    names, flags = parse_flags(__doc__, Options, Config, Settings, DeviceSettings)
     command = names.pop(0) if names else ""
     if command not in COMMANDS or (world_size() > 1 and command != "train"):
         raise UserError(f"run python bench.py {'|'.join(COMMANDS)} [CONFIG...]; only train runs under torchrun")
     options = fill(Options, {"precisions": [flags["precision"]] if "precision" in flags else []} | flags)
     for precision in options.precisions:
-        checked("precision", precision, declared([Hardware]))
+        checked("precision", precision, declared([DeviceSettings]))
 
     rows, as_table = [], not options.json and command not in ("accept", "fork")
     for row in rows_of(command, names, flags, options):

@@ -27,7 +27,7 @@ from nanopause.comparison.report import make_report, read_runs
 from nanopause.comparison.text import as_markdown, as_rows
 from nanopause.configurator import fill, parse_flags, read_configs
 from nanopause.data.dataset import Dataset, in_use
-from nanopause.devices.hardware import Hardware
+from nanopause.devices.fast_path import DeviceSettings
 from nanopause.devices.ranks import on_first_rank, rank
 from nanopause.errors import Diverged, UserError, say, script
 from nanopause.files import write_text
@@ -152,7 +152,7 @@ def write_report(folders: list[Path], out: Path, as_json: bool) -> None:
 
 @script
 def main() -> None:
-    files, flags = parse_flags(__doc__, Options, Config, Settings, Hardware)
+    files, flags = parse_flags(__doc__, Options, Config, Settings, DeviceSettings)
     options = fill(Options, flags)
     if "out" not in flags:
         raise UserError("name a folder for the comparison: python compare.py [CONFIG...] --out DIR")

@@ -21,7 +21,7 @@ from nanopause.configurator import PathName, fill, parse_flags
 from nanopause.data.dataset import Dataset, open_dataset
 from nanopause.data.text import text_dataset
 from nanopause.decode.generation import load
-from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.ranks import on_first_rank, rank
 from nanopause.errors import UserError, require, say, script
 from nanopause.evaluation import core, embedding, gain, lens, page
@@ -62,12 +62,12 @@ class Options:
             raise UserError("eval_tokens, micro_batch and max_items must be above 0")
 
 
-def scorer(checkpoint: Checkpoint, hardware: Hardware) -> GPT:
-    return Runtime(hardware, checkpoint.config, training=False).apply(checkpoint.model())
+def scorer(checkpoint: Checkpoint, hardware: DeviceSettings) -> GPT:
+    return FastPath(hardware, checkpoint.config, training=False).apply(checkpoint.model())
 
 
 def gain_on(
-    data: Dataset, limit: int, rows: int, checkpoint: Checkpoint, options: Options, hardware: Hardware
+    data: Dataset, limit: int, rows: int, checkpoint: Checkpoint, options: Options, hardware: DeviceSettings
 ) -> dict[str, Any]:
     assert options.against
     control = open_checkpoint(options.against)
@@ -84,7 +84,9 @@ def gain_on(
     return result
 
 
-def loss_on(data: Dataset, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+def loss_on(
+    data: Dataset, limit: int | None, checkpoint: Checkpoint, options: Options, hardware: DeviceSettings
+) -> Results:
     if len(data.val) < 2:
         raise UserError(f"there is no text to score in {options.text or options.data}")
     limit, rows = limit or len(data.val), options.micro_batch or max(1, 8192 // checkpoint.config.seq_len)
@@ -100,7 +102,7 @@ def loss_on(data: Dataset, limit: int | None, checkpoint: Checkpoint, options: O
     yield result
 
 
-def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+def on_data(checkpoint: Checkpoint, options: Options, hardware: DeviceSettings) -> Results:
     trained = checkpoint.facts["train"]
     if not (folder := options.data or trained.get("data")):
         raise UserError(f"{checkpoint.path} has no data of its own: pass --data or --text")
@@ -114,13 +116,13 @@ def on_data(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Res
     )
 
 
-def on_text(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+def on_text(checkpoint: Checkpoint, options: Options, hardware: DeviceSettings) -> Results:
     assert options.text
     with text_dataset(options.text, checkpoint.tokenizer(), options.encoding) as data:
         yield from loss_on(data, options.eval_tokens, checkpoint, options, hardware)
 
 
-def on_core(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+def on_core(checkpoint: Checkpoint, options: Options, hardware: DeviceSettings) -> Results:
     folder = options.core
     assert folder
     model, tokenizer = load(checkpoint.path, hardware.device, hardware.precision)
@@ -133,7 +135,7 @@ def on_core(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Res
     yield core.pooled(scores, whole=options.max_items is None)
 
 
-def on_harness(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+def on_harness(checkpoint: Checkpoint, options: Options, hardware: DeviceSettings) -> Results:
     assert options.lm_eval
     require("lm_eval", "lm_eval")
     from nanopause.evaluation.harness import run_tasks
@@ -144,7 +146,7 @@ def on_harness(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> 
     yield from results
 
 
-def on_embedding(checkpoint: Checkpoint, options: Options, hardware: Hardware) -> Results:
+def on_embedding(checkpoint: Checkpoint, options: Options, hardware: DeviceSettings) -> Results:
     assert options.plot
     if not checkpoint.config.free_pause:
         raise UserError(f"{checkpoint.path} has no predict_embedding: give a checkpoint from after the switch")
@@ -161,10 +163,10 @@ def one_line(result: dict[str, Any]) -> str:
 
 @script
 def main() -> None:
-    runs, flags = parse_flags(__doc__, Options, Hardware)
+    runs, flags = parse_flags(__doc__, Options, DeviceSettings)
     if len(runs) != 1:
         raise UserError("give one run: python eval.py RUN [--data DIR | --text FILE | --core DIR | --lm_eval TASKS]")
-    options, hardware, checkpoint = fill(Options, flags), fill(Hardware, flags), open_checkpoint(runs[0])
+    options, hardware, checkpoint = fill(Options, flags), fill(DeviceSettings, flags), open_checkpoint(runs[0])
     options = replace(options, plot=options.plot or Path(runs[0], "embedding.png"))
     measures = {"text": on_text, "core": on_core, "lm_eval": on_harness, "embedding": on_embedding}
     measure = next((measures[key] for key in measures if getattr(options, key)), on_data)

@@ -26,7 +26,7 @@ from nanopause.data.readers import decoded, read_text
 from nanopause.decode import Sampling
 from nanopause.decode.chat import Conversation, opening, prompt_tokens
 from nanopause.decode.generation import Sample, decoder_for, generate, load, stream_tokens
-from nanopause.devices.hardware import Hardware
+from nanopause.devices.fast_path import DeviceSettings
 from nanopause.errors import UserError, say, script
 
 __all__ = ["Sample", "generate", "load", "main"]
@@ -120,8 +120,8 @@ def converse(conversation: Conversation, as_json: bool) -> None:
 @script
 def main() -> None:
     started = time.perf_counter()
-    runs, flags = parse_flags(__doc__, Options, Sampling, Hardware)
-    options, sampling, hardware = fill(Options, flags), fill(Sampling, flags), fill(Hardware, flags)
+    runs, flags = parse_flags(__doc__, Options, Sampling, DeviceSettings)
+    options, sampling, hardware = fill(Options, flags), fill(Sampling, flags), fill(DeviceSettings, flags)
     if len(runs) != 1:
         raise UserError('give one run, and put the prompt in quotes: python sample.py RUN --prompt "some text"')
     if hardware.attention not in ("auto", "sdpa"):

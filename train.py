@@ -24,7 +24,7 @@ from nanopause.data.dataset import Dataset
 from nanopause.data.loader import row_count
 from nanopause.devices.batches import Batch, micro_batch_sizes, training_batches
 from nanopause.devices.device import free_memory
-from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.ranks import averaging, join_shares, mean_over_ranks, rank, world_size
 from nanopause.errors import Diverged, check_keys, script
 from nanopause.evaluation.loss import score_tokens
@@ -39,7 +39,7 @@ from nanopause.runs.state import TrainingState, reseed, restore_state, training_
 
 
 @dataclass(frozen=True)
-class Settings(Hardware):
+class Settings(DeviceSettings):
     data: PathName = "data/stdlib"  # a folder from prepare.py, nanoGPT or llm.c
     out: PathName = "out/demo"
     steps: int = 200
@@ -233,14 +233,14 @@ def train(settings: Settings, config: Config, data: Dataset) -> bool:
             return True
 
         # A step of each phase, on a copy: what is going to run out of memory does so now, and compiling is done.
-        runtime, phases = Runtime(settings, config), settings.phases(run.step)
+        fast_path, phases = FastPath(settings, config), settings.phases(run.step)
         pauses = [settings.paused(steps[0]) for steps in phases]
         optimizers_for = partial(make_optimizers, settings=settings)
-        micro_batch, recompute = rehearse(model, pauses, runtime, run, optimizers_for, take_step)
+        micro_batch, recompute = rehearse(model, pauses, fast_path, run, optimizers_for, take_step)
 
-        with run.job(model, state, runtime, settings.switch_step, micro_batch, recompute):
+        with run.job(model, state, fast_path, settings.switch_step, micro_batch, recompute):
             for steps, pause in zip(phases, pauses, strict=True):
-                model = runtime.apply(switched(model, pause, settings.seed, runtime.device), recompute)
+                model = fast_path.apply(switched(model, pause, settings.seed, fast_path.device), recompute)
                 state = train_phase(model, state, steps, settings, run, micro_batch)
                 if stopping.agreed():
                     run.save(model, state)
@@ -262,7 +262,7 @@ def configure(values: dict[str, Any]) -> tuple[Settings, Config, Dataset]:
 
 @script
 def main() -> None:
-    files, flags = parse_flags(__doc__, Config, Settings, Hardware)
+    files, flags = parse_flags(__doc__, Config, Settings, DeviceSettings)
     train(*configure(read_configs(files, Config, Settings) | flags))
 
 

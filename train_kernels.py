@@ -26,7 +26,7 @@ class Span(NamedTuple):
     """Where a batch's tokens stand."""
 
     position: Tensor  # (T,)
-    first: Tensor  # (B, T): the position at which each token's document starts
+    document_start: Tensor  # (B, T): the position at which each token's document starts
     starts: Tensor | None = None  # (documents + 1,): their offsets in the flattened batch, for the flash back ends
 
     @staticmethod
@@ -80,7 +80,7 @@ def reachable(source: Keys, span: Span, start: int, stop: int) -> tuple[Tensor, 
     if at is None:
         reach = slice(max(0, start - window + 1), stop)
         k, v, at = k[:, reach], v[:, reach], span.position[reach]
-    position, first = span.position[start:stop, None], span.first[:, start:stop, None]
+    position, first = span.position[start:stop, None], span.document_start[:, start:stop, None]
     return k, v, (at <= position) & (at > position - window) & (at >= first)  # (B, queries, keys)
 
 

@@ -1,5 +1,5 @@
 # 21M parameters with a vocabulary of 8,192, on 98M tokens: minutes on one GPU.
-#   python prepare.py YOUR_TEXT --out data/small --tokenizer YOUR_8K_TOKENIZER.json
+#   python prepare.py YOUR_TEXT --out data/small --train_tokenizer 8192
 # Any tokenizer works. A larger vocabulary adds 384 parameters an id.
 data = "data/small"
 out = "out/small_21m"

@@ -134,7 +134,7 @@ def test_all_arms_keep_the_controls_precision_and_compiling(short, tmp_path, mon
     run("compare", *short, "--out", tmp_path / "begun", "--precision=bf16", "--only=control")
     assert choices("--out", tmp_path / "begun", "--seeds=1") == {("bf16", False)}
     control_flops = read_log(tmp_path / "begun/control_seed0")[-1]["flops"]
-    monkeypatch.setattr("nanopause.devices.hardware.REPAYS_COMPILING", 1.2 * control_flops)
+    monkeypatch.setattr("nanopause.devices.fast_path.REPAYS_COMPILING", 1.2 * control_flops)
     assert choices() == {("fp32", False)}
 
 

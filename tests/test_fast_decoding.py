@@ -16,7 +16,7 @@ from sample import generate, load
 BYTES = get_tokenizer("bytes")
 WIDE = dict(d_model=64, head_dim=16, n_layer=2)  # so that there are matrices large enough to pack
 PROMPTS = ["", "a prompt that is longer than the seq_len of 32 tokens"]
-has_fbgemm = pytest.mark.skipif(not thin.works(thin.Fp16), reason="this torch or processor has no FBGEMM")
+has_fbgemm = pytest.mark.skipif(not thin.has_fbgemm(), reason="this torch or processor has no FBGEMM")
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +61,7 @@ def test_the_compiled_step_is_the_forward_and_no_position_prompt_or_setting_comp
 
 
 def test_inductors_step_is_the_forward():
+    torch._dynamo.reset()
     model = in_fp16(random_model(**WIDE | VARIANTS["pause"] | dict(n_layer=1, full_every=1)))
     assert worst_error(model, generate(model, BYTES, PROMPTS, compile=True, max_new_tokens=40)) < 1e-4
 
@@ -80,9 +81,9 @@ def test_a_short_sample_never_waits_for_the_compiler_and_a_long_one_only_after_i
 
 @has_fbgemm
 def test_packing_leaves_the_model_alone_is_reused_and_sees_any_change(monkeypatch):
-    model, packed, pack = random_model(**WIDE), [], thin.Fp16.__init__
+    model, packed, pack = random_model(**WIDE), [], thin.fbgemm_fp16
     before = copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(thin.Fp16, "__init__", lambda self, weight: packed.append(1) or pack(self, weight))
+    monkeypatch.setattr(thin, "fbgemm_fp16", lambda weight: packed.append(1) or pack(weight))
     assert 1e-4 < worst_error(model, generate(model, BYTES, "a", max_new_tokens=20)) < 0.02
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training and model.blocks[0].ffn.up.matmul is thin.linear
@@ -114,22 +115,26 @@ def test_fp32_by_name_is_never_packed(tmp_path):
         assert (worst_error(model, generate(model, BYTES, "a", max_new_tokens=20)) < 1e-4) == (precision == "fp32")
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-def test_int8_is_near_and_a_missing_kernel_falls_back(monkeypatch, kernels):
-    if not kernels:
-        monkeypatch.setattr(thin, "works", lambda kind: False)
+def test_int8_is_near(compilations):
     model = random_model(**WIDE | VARIANTS["pause"])
     assert 1e-3 < worst_error(model, generate(model, BYTES, PROMPTS, quantize="int8", max_new_tokens=30)) < 0.2
-    assert (worst_error(model, generate(model, BYTES, PROMPTS, max_new_tokens=30)) < 1e-4) != thin.works(thin.Fp16)
 
 
-@has_fbgemm
-def test_packed_int8_keeps_a_small_row_beside_a_large_one_and_an_outlier():
-    torch.manual_seed(0)
-    weight, x = torch.randn(96, 576).sign(), torch.randn(3, 576) * torch.tensor([[1e4], [1e-3], [0]])
-    x[1, 5] *= 100
-    found, expected = thin.PackedInt8(weight)(x), x @ weight.T
-    assert ((found - expected).norm(dim=1) <= 2e-3 * expected.norm(dim=1)).all()
+def test_without_fbgemm_the_plain_product_serves(monkeypatch):
+    monkeypatch.setattr(thin, "has_fbgemm", lambda: False)
+    model = random_model(**WIDE)
+    assert worst_error(model, generate(model, BYTES, PROMPTS, max_new_tokens=9)) < 1e-4
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 6, 8])
+@pytest.mark.parametrize("size", [96, 97, 99])
+def test_the_smaller_copies_take_any_shape_and_int8_any_scale(rows, size):
+    torch.manual_seed(rows)
+    weight, x = torch.randn(size, 40), torch.randn(rows, 1, 40)
+    torch.testing.assert_close(thin.Fp16(weight)(x), x @ weight.half().float().T, atol=1e-4, rtol=0)
+    weight[:, 3] *= 1000
+    x[..., 3] /= 1000
+    assert (thin.Int8(weight)(x) - x @ weight.T).norm() < 0.01 * (x @ weight.T).norm()
 
 
 @pytest.mark.parametrize("keys", [dict(window=500, seq_len=500), {}], ids=["whole", "wrapped"])

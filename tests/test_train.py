@@ -16,7 +16,7 @@ from model import GPT, Config
 from nanopause.configurator import fill, parse_flags, read_configs
 from nanopause.data.dataset import open_dataset
 from nanopause.data.loader import Rows
-from nanopause.devices import hardware
+from nanopause.devices import fast_path
 from nanopause.devices.batches import micro_batch_sizes, micro_batches, training_batches
 from nanopause.runs.checkpoint import open_checkpoint, saved_steps
 from nanopause.runs.flops import flops_per_token
@@ -194,11 +194,11 @@ def test_a_long_run_on_a_cpu_is_compiled_and_keeps_its_choice(flags, tmp_path, m
         settings = train.configure(parse_flags(None, Config, Settings, argv=[*flags, *more])[1])[0]
         return settings.precision, settings.compile
 
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: bf16)
+    monkeypatch.setattr(fast_path, "has_bf16", lambda device: bf16)
     assert chosen() == chosen("--steps=1e8", "--compile=False") == ("fp32", False)
     assert chosen("--steps=1e8") == (precision, True)
     run("train", *flags, f"--out={tmp_path / 'short'}")
-    monkeypatch.setattr(hardware, "REPAYS_COMPILING", 0)
+    monkeypatch.setattr(fast_path, "REPAYS_COMPILING", 0)
     assert chosen(f"--out={tmp_path / 'short'}") == ("fp32", False)
     assert chosen(f"--out={tmp_path / 'long'}", f"--resume_from={tmp_path / 'short'}", "--steps=24") == ("fp32", False)
 

@@ -13,9 +13,9 @@ import train_kernels
 from model import Config
 from nanopause.data.loader import Rows, as_rows
 from nanopause.decode.thin import aligned
-from nanopause.devices import device, hardware, kernel_checks
+from nanopause.devices import device, fast_path, kernel_checks
 from nanopause.devices.batches import on_device
-from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.kernel_checks import attention_error, choose_attention, choose_matmul, relative_error
 from nanopause.errors import UserError
 from nanopause.runs.start import switched
@@ -47,13 +47,13 @@ def gradient(model, inputs):
 
 def compile_with(monkeypatch, backend):
     compile = torch.compile
-    monkeypatch.setattr(hardware, "compiler_works", lambda device: True)
+    monkeypatch.setattr(fast_path, "compiler_works", lambda device: True)
     monkeypatch.setattr(torch, "compile", lambda f, **keys: compile(f, backend=backend, fullgraph=True, dynamic=False))
 
 
 def applied(keys, recompute=False, **settings):
     model = random_model(**keys)
-    return Runtime(Hardware("cpu", **settings), model.config).apply(model, recompute)
+    return FastPath(DeviceSettings("cpu", **settings), model.config).apply(model, recompute)
 
 
 @pytest.mark.parametrize("backend", ["fa4", "varlen"])

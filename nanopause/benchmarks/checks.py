@@ -14,7 +14,7 @@ from nanopause.decode.generation import for_inference
 from nanopause.decode.sampling import draw
 from nanopause.decode.twins import why_no_twin
 from nanopause.devices.device import open_device
-from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.kernel_checks import (
     ATTENTION_TOLERANCE,
     LOW_PRECISIONS,
@@ -42,19 +42,19 @@ def check(name: str, measure: Callable[[], float], tolerance: float, offered: bo
     )
 
 
-def step_error(config: Config, hardware: Hardware) -> float:
+def step_error(config: Config, hardware: DeviceSettings) -> float:
     """The gradient of a short model as train.py would run it, against eager fp32 on masked SDPA."""
     gradients = []
-    for settings in (hardware, Hardware(hardware.device, "fp32", "sdpa", False)):
+    for settings in (hardware, DeviceSettings(hardware.device, "fp32", "sdpa", False)):
         torch.manual_seed(0)
-        runtime = Runtime(settings, config)
-        model = runtime.apply(GPT(config))
-        model(*random_batches(config, 1, 1, runtime.device)[0][:3]).backward()
+        fast_path = FastPath(settings, config)
+        model = fast_path.apply(GPT(config))
+        model(*random_batches(config, 1, 1, fast_path.device)[0][:3]).backward()
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
     return relative_error(*gradients)
 
 
-def bench_check(config: Config, hardware: Hardware) -> Iterator[Row]:
+def bench_check(config: Config, hardware: DeviceSettings) -> Iterator[Row]:
     device = open_device(hardware.device)
     on_gpu = device.type == "cuda"
     capability = torch.cuda.get_device_capability(device) if on_gpu else (0, 0)

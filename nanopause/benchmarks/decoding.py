@@ -17,7 +17,7 @@ from nanopause.data.tokenizer import Tokenizer
 from nanopause.decode import Decoder, Sampling
 from nanopause.decode.generation import for_inference
 from nanopause.devices.device import open_device
-from nanopause.devices.hardware import Hardware, choose_speed
+from nanopause.devices.fast_path import DeviceSettings, choose_speed
 from nanopause.errors import UserError, say
 from nanopause.model import GPT, Config
 
@@ -71,7 +71,7 @@ def bytes_read(decoder: Decoder) -> int:
     return size * sum(p.numel() for p in decoder.model.parameters()) + decoder.cache.nbytes()
 
 
-def bench_decode(config: Config, hardware: Hardware, options: Options) -> Iterator[Row]:
+def bench_decode(config: Config, hardware: DeviceSettings, options: Options) -> Iterator[Row]:
     device, count, compile = open_device(hardware.device), options.new_tokens, hardware.compile is not False
     dtype = torch.float32 if choose_speed(device, hardware.precision, False)[0] == "fp32" else torch.bfloat16
     bandwidth = copy_bandwidth(device)

@@ -20,7 +20,7 @@ from nanopause.decode.cache import Cache
 from nanopause.decode.generation import cache_error
 from nanopause.decode.twins import why_no_twin
 from nanopause.devices.batches import documents
-from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.kernel_checks import relative_error
 from nanopause.errors import first_line
 from nanopause.model import GPT, Attention, Config
@@ -157,7 +157,7 @@ def fast_paths(model: GPT) -> str:
     """Runs a step in bf16, and counts the work that goes through the leaves."""
     twins, (tokens, span) = why_no_twin(model), sample_batch(model.config)
     with redirect_stderr(io.StringIO()):
-        Runtime(Hardware("cpu", "bf16", "sdpa", False), model.config).apply(model)
+        FastPath(DeviceSettings("cpu", "bf16", "sdpa", False), model.config).apply(model)
     model(tokens, tokens, span).backward()
 
     products, through = CountedProducts(), dict(attend=[], matmul=[])  # type: ignore[var-annotated]

@@ -1,5 +1,6 @@
 """llama.cpp on a model of our shape with random weights, no pause and no windows. It is an optional peer on a CPU."""
 
+import logging
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ from nanopause.model import Config
 def write_gguf(path: Path, config: Config, kind: str, positions: int) -> None:
     gguf = require("gguf", "llama_cpp")
     writer = gguf.GGUFWriter(path, "qwen3" if config.qk_norm else "llama")
-    writer.add_context_length(positions)
+    writer.add_context_length(2 * positions + 256)
     writer.add_embedding_length(config.d_model)
     writer.add_block_count(config.n_layer)
     writer.add_feed_forward_length(config.d_ffn)
@@ -56,7 +57,7 @@ class LlamaCpp:
 
     def __init__(self, config: Config, kind: str, batch: int, positions: int) -> None:
         self.api = api = require("llama_cpp", "llama_cpp")
-        require("llama_cpp._logger", "llama_cpp").set_verbose(False)
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         api.llama_backend_init()
         with tempfile.TemporaryDirectory() as folder:
             write_gguf(Path(folder, "model.gguf"), config, kind, positions)

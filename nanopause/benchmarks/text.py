@@ -18,7 +18,7 @@ from nanopause.data.build import read_texts
 from nanopause.data.tokenizer import Tokenizer, get_tokenizer
 from nanopause.data.workers import cores
 from nanopause.decode.generation import for_inference
-from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.errors import UserError, require
 from nanopause.evaluation.core import Task, read_tasks, score_task
 from nanopause.model import GPT, Config
@@ -63,18 +63,18 @@ def one_at_a_time(model: Any, tokenizer: Tokenizer, task: Task, limit: int, seq_
         torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="none").sum().item()
 
 
-def bench_core(config: Config, hardware: Hardware, options: Options) -> Iterator[Row]:
+def bench_core(config: Config, hardware: DeviceSettings, options: Options) -> Iterator[Row]:
     if not options.core:
         raise UserError("name the bundle: python bench.py core [CONFIG...] --core DIR --tokenizer NAME")
     tasks, tokenizer = read_tasks(options.core), get_tokenizer(options.tokenizer)
     config = replace(config, vocab_size=tokenizer.vocab_size)
-    runtime = Runtime(hardware, config, training=False)
-    model = for_inference(GPT(config), runtime.dtype).to(runtime.device)
-    baseline = qwen3(config, runtime.device, False, config.seq_len).to(runtime.dtype).eval()
+    fast_path = FastPath(hardware, config, training=False)
+    model = for_inference(GPT(config), fast_path.dtype).to(fast_path.device)
+    baseline = qwen3(config, fast_path.device, False, config.seq_len).to(fast_path.dtype).eval()
 
     def seconds(task: Task, limit: int) -> tuple[float, float]:
-        ours = once(partial(score_task, model, tokenizer, task, limit), runtime.device)
-        return ours, once(partial(one_at_a_time, baseline, tokenizer, task, limit, config.seq_len), runtime.device)
+        ours = once(partial(score_task, model, tokenizer, task, limit), fast_path.device)
+        return ours, once(partial(one_at_a_time, baseline, tokenizer, task, limit, config.seq_len), fast_path.device)
 
     seconds(tasks[0], 1)
     times = {task.label: seconds(task, options.max_items) for task in tasks}

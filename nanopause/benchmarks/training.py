@@ -15,7 +15,7 @@ from nanopause.benchmarks.measure import Options, Row, once, peak_gib, profile, 
 from nanopause.data.loader import Rows
 from nanopause.devices.batches import Batch, micro_batch_sizes, micro_batches
 from nanopause.devices.device import has_bf16, mfu, open_device
-from nanopause.devices.hardware import Hardware, Runtime
+from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.ranks import on_every_rank, world_size
 from nanopause.errors import UserError, first_line
 from nanopause.model import GPT, Config
@@ -59,20 +59,20 @@ class Form(NamedTuple):
     optimizers: list[Optimizer]
 
 
-def build(name: str, config: Config, trainer: Trainer, runtime: Runtime) -> Form:
+def build(name: str, config: Config, trainer: Trainer, fast_path: FastPath) -> Form:
     forms = variants(config)
     if name.startswith("transformers"):
         config = replace(forms["control"], full_every=config.full_every if "sliding" in name else 1)
-        theirs = baselines.qwen3(config, runtime.device, "sliding" in name, config.seq_len)
+        theirs = baselines.qwen3(config, fast_path.device, "sliding" in name, config.seq_len)
         adam = torch.optim.AdamW(theirs.parameters(), fused=True)
-        return Form(config, on_every_rank(baselines.Qwen3Loss(theirs, runtime.dtype, runtime.compile)), [adam])
-    if name == "pause, interleaved" and runtime.device.type != "cuda":
+        return Form(config, on_every_rank(baselines.Qwen3Loss(theirs, fast_path.dtype, fast_path.compile)), [adam])
+    if name == "pause, interleaved" and fast_path.device.type != "cuda":
         raise UserError("FlexAttention has a backward pass on CUDA only")
     config = forms.get(name, forms["pause"])
-    with runtime.device:
-        model = runtime.apply(GPT(config), trainer.recompute)
+    with fast_path.device:
+        model = fast_path.apply(GPT(config), trainer.recompute)
     if name == "pause, interleaved":
-        baselines.interleaved(model, runtime.device)
+        baselines.interleaved(model, fast_path.device)
     if name == "pause, two passes":
         baselines.in_two_passes(model)
     return Form(config, on_every_rank(model), trainer.make_optimizers(model))
@@ -105,13 +105,13 @@ def best_step(form: Form, trainer: Trainer, options: Options, device: torch.devi
     return max(found, key=lambda choice: choice[0])[1:]
 
 
-def runtimes_for(config: Config, hardware: Hardware, options: Options) -> Iterator[Runtime | Row]:
+def paths_for(config: Config, hardware: DeviceSettings, options: Options) -> Iterator[FastPath | Row]:
     """Compiled, unless that was turned off: a benchmark stands for a long run. A row says why one is missing."""
     device = open_device(hardware.device)
     offered = ["bf16", "fp8", "mxfp8"] if device.type == "cuda" else ["fp32", "bf16"] if has_bf16(device) else ["fp32"]
     for precision in options.precisions or offered:
         try:
-            yield Runtime(replace(hardware, precision=precision, compile=hardware.compile is not False), config)  # type: ignore[arg-type]
+            yield FastPath(replace(hardware, precision=precision, compile=hardware.compile is not False), config)  # type: ignore[arg-type]
         except UserError as error:
             if options.precisions:
                 raise
@@ -119,22 +119,22 @@ def runtimes_for(config: Config, hardware: Hardware, options: Options) -> Iterat
 
 
 def time_forms(
-    wanted: list[tuple[str, Runtime]], config: Config, trainer: Trainer, options: Options
+    wanted: list[tuple[str, FastPath]], config: Config, trainer: Trainer, options: Options
 ) -> Iterator[tuple[Row, list[float]]]:
     """Each form's row, and its rate in each round. The forms take turns, so that a drifting machine touches all."""
     ready = []
-    for name, runtime in wanted:
+    for name, fast_path in wanted:
         try:
-            form = build(name, config, trainer, runtime)
-            step, row = best_step(form, trainer, options, runtime.device)
+            form = build(name, config, trainer, fast_path)
+            step, row = best_step(form, trainer, options, fast_path.device)
         except (UserError, RuntimeError) as error:
             if name in variants(config) and not isinstance(error, UserError):
                 raise
-            yield dict(form=name, precision=runtime.precision, result=f"skipped: {first_line(error)}"), []
+            yield dict(form=name, precision=fast_path.precision, result=f"skipped: {first_line(error)}"), []
             continue
         if options.profile and name in variants(config):
-            profile(step, runtime.device, f"{name} {runtime.precision}")
-        ready.append((form.config, step, dict(form=name, precision=runtime.precision) | row, runtime.device))
+            profile(step, fast_path.device, f"{name} {fast_path.precision}")
+        ready.append((form.config, step, dict(form=name, precision=fast_path.precision) | row, fast_path.device))
 
     seconds = options.seconds / options.rounds
     times = [[timed(step, device, seconds) for _, step, _, device in ready] for _ in range(options.rounds)]
@@ -145,22 +145,22 @@ def time_forms(
         yield row | dict(tokens_per_s=median(rates), mfu=share), rates
 
 
-def bench_train(config: Config, hardware: Hardware, trainer: Trainer, options: Options) -> Iterator[Row]:
-    offered = list(runtimes_for(config, hardware, options))
-    runtimes = [runtime for runtime in offered if isinstance(runtime, Runtime)]
+def bench_train(config: Config, hardware: DeviceSettings, trainer: Trainer, options: Options) -> Iterator[Row]:
+    offered = list(paths_for(config, hardware, options))
+    paths = [fast_path for fast_path in offered if isinstance(fast_path, FastPath)]
     yield from (row for row in offered if isinstance(row, dict))
-    plain = [runtime for runtime in runtimes if runtime.precision in ("fp32", "bf16") and options.baselines]
-    wanted = [(name, runtime) for runtime in plain for name in ("transformers, all full", "transformers, sliding")]
-    wanted += [(name, runtime) for runtime in runtimes for name in variants(config)]
-    wanted += [(name, runtime) for runtime in plain for name in ("pause, two passes", "pause, interleaved")]
-    wanted = [(name, runtime) for name, runtime in wanted if not options.forms or name in options.forms]
+    plain = [fast_path for fast_path in paths if fast_path.precision in ("fp32", "bf16") and options.baselines]
+    wanted = [(name, fast_path) for fast_path in plain for name in ("transformers, all full", "transformers, sliding")]
+    wanted += [(name, fast_path) for fast_path in paths for name in variants(config)]
+    wanted += [(name, fast_path) for fast_path in plain for name in ("pause, two passes", "pause, interleaved")]
+    wanted = [(name, fast_path) for name, fast_path in wanted if not options.forms or name in options.forms]
     # A GPU has room for one form at a time, and a steady clock.
-    groups = [[form] for form in wanted] if runtimes[0].device.type == "cuda" else [wanted]
+    groups = [[form] for form in wanted] if paths[0].device.type == "cuda" else [wanted]
 
     peer: list[float] = []  # the rates of transformers at its best
     controls = {}
     for group in groups:
-        start_afresh(runtimes[0].device)
+        start_afresh(paths[0].device)
         for row, rates in time_forms(group, config, trainer, options):
             name = row["form"]
             if rates and name.startswith("transformers"):

@@ -22,7 +22,7 @@ from nanopause.decode.sampling import Draw, Sampling, choose, draw
 from nanopause.decode.stepper import advance_for_compiled, with_thin_leaves
 from nanopause.decode.thin import Copies
 from nanopause.decode.twins import shallow_copy
-from nanopause.devices.hardware import compiler_works
+from nanopause.devices.fast_path import compiler_works
 from nanopause.devices.kernel_checks import failure, relative_error
 from nanopause.errors import UserError, first_line, say
 from nanopause.model import GPT

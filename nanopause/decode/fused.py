@@ -75,7 +75,7 @@ def attend(attn: Attention, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, span:
     gains = (getattr(norm, "weight", None) for norm in (attn.q_norm, attn.k_norm))
     kernels.attention_kernel[batch * kv_heads, splits](
         *(q.contiguous(), k.contiguous(), v.contiguous(), *gains, rope.contiguous(), ring.k, ring.v),
-        *(span.position, span.first, parts, lse, ring.k.size(2), batch, getattr(attn.q_norm, "eps", 0.0)),
+        *(span.position, span.document_start, parts, lse, ring.k.size(2), batch, getattr(attn.q_norm, "eps", 0.0)),
         **dict(STREAMS=streams, KV_HEADS=kv_heads, GROUP=group, HEAD=head, ROTARY=2 * rope.size(-1)),
         **dict(BLOCK_Q=max(16, next_power_of_2(streams * group)), BLOCK_D=block_d, BLOCK_T=128 // q.element_size()),
     )

@@ -17,7 +17,7 @@ from nanopause.decode.decoder import Decoder
 from nanopause.decode.sampling import Sampling
 from nanopause.decode.thin import aligned
 from nanopause.devices.device import open_device
-from nanopause.devices.hardware import choose_speed
+from nanopause.devices.fast_path import choose_speed
 from nanopause.devices.kernel_checks import LOW_PRECISIONS, relative_error
 from nanopause.errors import UserError, say
 from nanopause.model import GPT

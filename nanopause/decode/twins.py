@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from nanopause import source
-from nanopause.devices.hardware import in_fp32, recomputed
+from nanopause.devices.fast_path import in_fp32, recomputed
 from nanopause.model import GPT
 
 M = TypeVar("M", bound=nn.Module)

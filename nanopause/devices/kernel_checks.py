@@ -48,7 +48,7 @@ def plain_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
     k = torch.cat([source.k for source in sources], dim=1).repeat_interleave(group, dim=2)
     v = torch.cat([source.v for source in sources], dim=1).repeat_interleave(group, dim=2)
     distance = span.position[:, None] - span.position
-    earlier = (distance >= 0) & (span.first[:, :, None] == span.first[:, None])
+    earlier = (distance >= 0) & (span.document_start[:, :, None] == span.document_start[:, None])
     visible = torch.cat([earlier & (distance < source.window) for source in sources], dim=2)
     scores = torch.einsum("sbihd,bjhd->sbhij", q, k) * q.size(4) ** -0.5
     return torch.einsum("sbhij,bjhd->sbihd", scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1), v)

@@ -17,7 +17,7 @@ import numpy as np
 from nanopause import source
 from nanopause.data.dataset import Dataset, in_use
 from nanopause.devices.device import environment
-from nanopause.devices.hardware import Runtime
+from nanopause.devices.fast_path import FastPath
 from nanopause.devices.ranks import on_first_rank, rank
 from nanopause.errors import UserError, say
 from nanopause.evaluation.loss import Score
@@ -84,21 +84,23 @@ class Run:
 
     @contextmanager
     def job(
-        self, model: GPT, state: TrainingState, runtime: Runtime, switch_step: int, micro_batch: int, recompute: bool
+        self, model: GPT, state: TrainingState, fast_path: FastPath, switch_step: int, micro_batch: int, recompute: bool
     ) -> Iterator[None]:
         """Around this process's training: records it, shows its progress, and lets signals ask for a save."""
-        self.keys["compile"] = runtime.compile
-        self.record["environment"] = environment(runtime.device)
-        used = dict(compile=runtime.compile, attention=runtime.attention, micro_batch=micro_batch, recompute=recompute)
+        self.keys["compile"] = fast_path.compile
+        self.record["environment"] = environment(fast_path.device)
+        used = dict(
+            compile=fast_path.compile, attention=fast_path.attention, micro_batch=micro_batch, recompute=recompute
+        )
         command = dict(step=self.step, command=shlex.join(sys.argv), code=source.hashes(self.files))
         self.record["jobs"].append(command | self.record["environment"] | used)
         on_first_rank(self.begin)
 
-        steps, self.clock = self.keys["steps"], Clock(runtime.device)
+        steps, self.clock = self.keys["steps"], Clock(fast_path.device)
         costs = [self.step_flops(False)] * switch_step + [self.step_flops(switch_step < steps)] * (steps - switch_step)
         keys = asdict(self.config) | self.keys
-        announce(keys, model, self.data, switch_step, sum(costs), steps * self.step_flops(False), runtime.device)
-        self.progress = Progress(keys, self.record["id"], self.step, self.totals, costs, runtime.device)
+        announce(keys, model, self.data, switch_step, sum(costs), steps * self.step_flops(False), fast_path.device)
+        self.progress = Progress(keys, self.record["id"], self.step, self.totals, costs, fast_path.device)
         with stopping.on_signals(), closing(self.progress):
             if self.step in self.pinned:  # a branch that starts where its cooldown does
                 self.save(model, state)

@@ -7,7 +7,7 @@ from nanopause.configurator import fill
 from nanopause.data.dataset import Dataset, open_dataset
 from nanopause.data.loader import row_count
 from nanopause.devices.device import open_device
-from nanopause.devices.hardware import choose_speed
+from nanopause.devices.fast_path import choose_speed
 from nanopause.errors import UserError, require, say
 from nanopause.model import PAUSE_KEYS, Config
 from nanopause.runs.checkpoint import Checkpoint, open_checkpoint, saved_steps, step_folder

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from nanopause.devices.batches import micro_batch_sizes, training_batches
 from nanopause.devices.device import device_name
-from nanopause.devices.hardware import Runtime
+from nanopause.devices.fast_path import FastPath
 from nanopause.devices.ranks import alone, gather, on_every_rank, world_size
 from nanopause.errors import UserError, say
 from nanopause.evaluation.loss import score_tokens
@@ -42,13 +42,13 @@ def least_bytes(config: Config, dtype: torch.dtype) -> int:
 def rehearse(
     model: GPT,
     pauses: list[bool],
-    runtime: Runtime,
+    fast_path: FastPath,
     run: Run,
     make_optimizers: Callable[[GPT], list[Optimizer]],
     take_step: Callable[..., Any],
 ) -> tuple[int, bool]:
     """The largest micro-batch that fits on every rank, and whether that takes recomputation."""
-    keys, seq_len, device = run.keys, run.config.seq_len, runtime.device
+    keys, seq_len, device = run.keys, run.config.seq_len, fast_path.device
     choices = [
         (size, keys["recompute"]) for size in micro_batch_sizes(keys["batch_tokens"], seq_len, keys["micro_batch"])
     ]
@@ -58,7 +58,7 @@ def rehearse(
     def try_phase(pause: bool, micro_batch: int, recompute: bool) -> None:
         spare = HEADROOM * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
         _headroom = torch.empty(int(spare), dtype=torch.uint8, device=device)
-        copy = runtime.apply(switched(model, pause, keys["seed"], device), recompute)
+        copy = fast_path.apply(switched(model, pause, keys["seed"], device), recompute)
         optimizers = make_optimizers(copy)
         first, second = training_batches(run.data, copy, range(2), micro_batch * seq_len, micro_batch, keys["seed"])
         take_step(copy, optimizers, first, 0.0)
@@ -84,7 +84,7 @@ def rehearse(
                 using = f"micro_batch={micro_batch}" + (" with recomputation" if recompute else "")
                 say(f"micro_batch={choices[0][0]} does not fit in memory: using {using}, and the same batch")
             return micro_batch, recompute
-    needed = least_bytes(replace(run.config, free_pause=pauses[-1]), runtime.dtype) / 2**30
+    needed = least_bytes(replace(run.config, free_pause=pauses[-1]), fast_path.dtype) / 2**30
     raise UserError(
         f"out of memory on {device_name(device)}, even with --micro_batch=1 --recompute: this model needs more than "
         f"{needed:.3g} GiB free on each device, so free some, or lower seq_len or the model's size"

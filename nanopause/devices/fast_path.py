@@ -15,11 +15,11 @@ from nanopause.errors import first_line, say
 from nanopause.model import GPT, Attention, Config, Linear
 from nanopause.train_kernels import Keys, Matmul, Span, attention, linear, padded
 
-REPAYS_COMPILING = 2e13  # FLOPs of training on a CPU: about five minutes of two cores
+REPAYS_COMPILING = 3e13  # FLOPs of training on a CPU: about seven minutes of two cores
 
 
 @dataclass(frozen=True)
-class Hardware:
+class DeviceSettings:
     device: str = "auto"  # cpu, cuda, cuda:1 or mps
     precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"  # auto: bf16 where it is faster, else fp32
     attention: Literal["auto", "fa4", "varlen", "sdpa"] = "auto"  # auto: the fastest that passes its check
@@ -58,10 +58,10 @@ def in_fp32(forward: Callable[..., Tensor], x: Tensor, *more: Any) -> Tensor:
     return forward(x.float(), *more).to(x.dtype)
 
 
-class Runtime:
-    """What a `Hardware` comes to on this machine."""
+class FastPath:
+    """What a `DeviceSettings` comes to on this machine."""
 
-    def __init__(self, hardware: Hardware, config: Config, training: bool = True) -> None:
+    def __init__(self, hardware: DeviceSettings, config: Config, training: bool = True) -> None:
         self.device = open_device(hardware.device)
         self.precision, compile = choose_speed(self.device, hardware.precision, hardware.compile)
         self.dtype = torch.float32 if self.precision == "fp32" else torch.bfloat16
