@@ -82,6 +82,6 @@ def test_ranks_agree_on_what_fits_and_an_error_on_one_node_ends_the_other_with_i
 def test_compare_and_eval_under_torchrun(flags, tmp_path):
     arguments = [*flags, "--steps=4", "--schedules=0.5", "--with_shared_ffn=False", f"--out={tmp_path}"]
     out, _ = finish(torchrun(2, "compare.py", *arguments))
-    assert out.count("| switch_50 ") == 1
+    assert "| switch_50 " in out and out.count((tmp_path / "report.md").read_text().strip()) == 1
     out, _ = finish(torchrun(2, "eval.py", tmp_path / "switch_50_seed0", "--micro_batch=2", "--device=cpu", "--json"))
     assert json.loads(out) == pytest.approx(run_json("eval", tmp_path / "switch_50_seed0", "--device=cpu")[0])

@@ -2,7 +2,6 @@ import os
 from functools import partial
 
 import emulation
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import train_kernels
 from model import Config
-from nanopause.data.loader import Rows, as_rows
+from nanopause.data.loader import Rows, validation_rows
+from nanopause.data.text import text_dataset
+from nanopause.data.tokenizer import get_tokenizer
 from nanopause.decode.thin import aligned
 from nanopause.devices import device, fast_path, kernel_checks
 from nanopause.devices.batches import on_device
@@ -204,9 +205,11 @@ def test_flash_attention_keeps_its_compiled_kernels(monkeypatch):
     assert os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] == "1"
 
 
-def test_padding_is_no_document_when_end_of_text_is_id_0():
-    rows = as_rows(np.array([[0, 5, 0, 6, -1, -1, -1]]), eot=0)
-    assert on_device(rows, CPU)[2].starts.tolist() == [0, 2, 6]
+def test_padding_is_no_document_when_end_of_text_is_id_0(tmp_path, bpe):
+    (tmp_path / "a.txt").write_text("the cat")
+    with text_dataset(tmp_path / "a.txt", get_tokenizer(str(bpe)), "utf-8") as data:
+        rows = validation_rows(data, 16, len(data.val) - 1, 0, 2)
+        assert data.tokenizer.eot == 0 and on_device(rows, CPU)[2].starts.tolist() == [0, 16, 32]
 
 
 @pytest.mark.parametrize("size", [5, 16, 277])
