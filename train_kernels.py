@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from nanopause.errors import require
 
@@ -121,12 +120,13 @@ def fa4_backward(
     return fa4._flash_attn_bwd(q, k, v, out, grad, lse, **fa4_arguments(starts, length, window))
 
 
-GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-
-
 def varlen_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int, window: int) -> Any:
-    sides = (window - 1 if window < length else -1, 0)
-    return varlen_attn(q, k, v, starts, starts, length, length, window_size=sides, return_aux=AuxRequest(True), **GQA)
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn  # which takes a second, that sampling can do without
+
+    keys: dict[str, Any] = dict(window_size=(window - 1 if window < length else -1, 0), return_aux=AuxRequest(True))
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # from torch 2.13
+        keys["enable_gqa"] = True
+    return varlen_attn(q, k, v, starts, starts, length, length, **keys)
 
 
 def varlen_backward(

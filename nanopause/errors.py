@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import importlib
 import io
 import os
@@ -62,6 +63,7 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
     def run() -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what this locale cannot show
+        gc.freeze()  # or a collection, which comes at any time, spends a tenth of a second on torch's modules
         try:
             return main()
         except KeyboardInterrupt:

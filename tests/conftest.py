@@ -1,4 +1,3 @@
-import gc
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # here and in every child, so that their sums round alike
@@ -13,12 +12,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from helpers import TINY, prose, run, write_jsonl
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """The trainer collects garbage at each phase, which takes a tenth of a second if it must look at all of torch."""
-    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,7 @@ def test_stopping_after_every_step_equals_an_unbroken_run(trained, flags, tmp_pa
 # Each child is forked from one warm process, and gets SIGKILL just before its n-th write, rename or deletion in `out`.
 KILLER = """
 import os, signal, sys, torch._dynamo, train
+train.flops_per_token(train.Config(), True)  # loads what every child would
 out, kills = sys.argv[-1].partition("=")[2], 0
 def kill_at(n):
     def hook(event, arguments):
