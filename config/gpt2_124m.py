@@ -1,4 +1,4 @@
-# GPT-2's size, 124M parameters, on 10B tokens of FineWeb-Edu. Not yet run: the rates are the 1B's, untuned.
+# GPT-2's size, 124M parameters, on 10B tokens of FineWeb-Edu. The rates are the 1B's, untuned.
 #   python prepare.py hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT --out data/fineweb_gpt2 --tokenizer gpt2
 data = "data/fineweb_gpt2"
 out = "out/gpt2_124m"

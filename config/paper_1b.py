@@ -1,4 +1,4 @@
-# The paper's 1B on 100B tokens, for 8 B200s. Its data is not public, so this takes FineWeb-Edu. Not yet run.
+# The paper's 1B on 100B tokens, for 8 B200s. Its data is not public, so this takes FineWeb-Edu.
 #   python prepare.py hf://datasets/HuggingFaceFW/fineweb-edu/sample/350BT --out data/fineweb_cl100k \
 #       --tokenizer cl100k_base --max_tokens 151e9
 # On an H100 or H200 add --precision=fp8. docs/method.md marks what the paper leaves open.

@@ -1,10 +1,13 @@
 import errno
 import gc
 import json
+import os
 import pickle
 import shutil
 import signal
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -29,7 +32,7 @@ import train
 from nanopause.data.dataset import open_dataset
 from nanopause.runs import tensors as tensor_files
 from nanopause.runs.checkpoint import open_checkpoint, saved_steps
-from nanopause.runs.log import read_log
+from nanopause.runs.log import append_entry, read_log
 from nanopause.runs.record import read_record
 
 ONE_STEP = "--max_minutes=1e-9"
@@ -347,3 +350,20 @@ def test_format_2_opens_whole_and_this_code_computes_what_it_did(tmp_path):
     run("train", *keys, f"--data={ROOT / 'tests/format_1/data'}", f"--out={stored}")
     expected = json.loads((ROOT / "tests/format_2/losses.json").read_text())
     assert [entry["loss"] for entry in read_log(stored)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_run_saves_and_ends_well_when_wandbs_service_is_killed(trained, flags, tmp_path, monkeypatch):
+    def broken(*_, **__):
+        raise BrokenPipeError
+
+    service = SimpleNamespace(log=broken, finish=broken)
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **_: service))
+    assert said("train", *flags, f"--out={tmp_path}", "--wandb=project").count("without Weights & Biases") == 1
+    assert_same_run(tmp_path, trained)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_log_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "log.jsonl").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space left.*log\.jsonl"):
+        append_entry(tmp_path, dict(step=1))

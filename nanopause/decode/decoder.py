@@ -151,7 +151,8 @@ class Decoder:
         tensors = [*self.model.parameters(), *self.model.buffers(), self.token, self.silent]
         tensors += [ring.k for layer in self.cache.layers for ring in layer]
         settings = replace(self.sampling, max_new_tokens=0, seed=0), self.compiled, self.copies.version, self.capacity
-        if self.captured == (depends_on := ([x.data_ptr() for x in tensors], settings)):
+        depends_on = [x.data_ptr() for x in tensors], settings
+        if self.graph and self.captured == depends_on:
             return
         self.graph, self.captured = None, depends_on
 
