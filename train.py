@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from nanopause.configurator import PathName, fill, parse_flags, read_configs
 from nanopause.data.dataset import Dataset
-from nanopause.data.loader import row_count
+from nanopause.data.loader import epoch_count
 from nanopause.devices.batches import Batch, micro_batch_sizes, training_batches
 from nanopause.devices.device import free_memory
 from nanopause.devices.fast_path import DeviceSettings, FastPath
@@ -98,7 +98,7 @@ class Settings(DeviceSettings):
         return steps_done == self.steps or (every > 0 and steps_done % every == 0)
 
     def epochs(self, data: Dataset, seq_len: int) -> float:
-        return self.steps * self.batch_tokens / (row_count(data.train, seq_len) * seq_len)
+        return epoch_count(data.train, seq_len, self.steps * self.batch_tokens)
 
     def phases(self, start: int = 0) -> list[range]:
         """The steps from `start` on: those before the switch, then those after it."""

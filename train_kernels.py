@@ -83,16 +83,22 @@ def reachable(source: Keys, span: Span, start: int, stop: int) -> tuple[Tensor, 
     return k, v, (at <= position) & (at > position - window) & (at >= first)  # (B, queries, keys)
 
 
+def all_reachable(sources: list[Keys], span: Span, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`reachable` of every source, end to end, for one softmax."""
+    k, v, visible = reachable(sources[0], span, start, stop)
+    for source in sources[1:]:
+        more_k, more_v, more_visible = reachable(source, span, start, stop)
+        k, v = torch.cat([k, more_k], dim=1), torch.cat([v, more_v], dim=1)
+        visible = torch.cat([visible, more_visible], dim=2)
+    return k, v, visible
+
+
 def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
     """SDPA under a mask, a block of queries at a time, so that keys out of the block's reach cost nothing."""
     outputs, stop = [], 0
     for block in q.split(128 if q.is_cpu else 512, dim=2):
         start, stop = stop, stop + block.size(2)
-        k, v, visible = reachable(sources[0], span, start, stop)
-        for source in sources[1:]:
-            more_k, more_v, more_visible = reachable(source, span, start, stop)
-            k, v = torch.cat([k, more_k], dim=1), torch.cat([v, more_v], dim=1)
-            visible = torch.cat([visible, more_visible], dim=2)
+        k, v, visible = all_reachable(sources, span, start, stop)
         # A KV head's queries go in as extra rows. Every SDPA kernel takes that, and reads the keys once for them all.
         rows = block.permute(1, 3, 0, 4, 2, 5)  # (B, n_kv_head, S, group, block, head_dim)
         mask = visible.repeat(1, rows.size(2) * rows.size(3), 1)[:, None]

@@ -30,6 +30,11 @@ def row_count(tokens: Tokens, seq_len: int) -> int:
     return max(0, len(tokens) - 1) // seq_len
 
 
+def epoch_count(tokens: Tokens, seq_len: int, trained: int) -> float:
+    """How many epochs `trained` tokens make."""
+    return trained / (row_count(tokens, seq_len) * seq_len)
+
+
 def shuffled(index: int, size: int, key: bytes) -> int:
     """Entry `index` of a random permutation of range(size), which is never stored: a Feistel network over the bits."""
     half = (size.bit_length() + 1) // 2

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanopause.train_kernels import Keys, Matmul, Span, linear, reachable
+from nanopause.train_kernels import Keys, Matmul, Span, all_reachable, linear
 
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
@@ -132,11 +132,7 @@ class Copies:
 
 def thin_attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "") -> Tensor:
     """For one position, as a sum for each query of a KV head. The compiler puts them in one pass over the cache."""
-    parts = [reachable(source, span, 0, 1) for source in sources]
-    k, v, visible = parts[0]
-    for more_k, more_v, more_visible in parts[1:]:
-        k, v = torch.cat([k, more_k], dim=1), torch.cat([v, more_v], dim=1)
-        visible = torch.cat([visible, more_visible], dim=2)
+    k, v, visible = all_reachable(sources, span, 0, 1)
     k, v = k.transpose(1, 2), v.transpose(1, 2)  # (B, n_kv_head, keys, head_dim)
     grouped = q[:, :, 0].unflatten(2, (k.size(1), -1)).movedim(3, 1)  # (S, group, B, n_kv_head, head_dim)
     queries = torch.stack([query.float() * q.size(-1) ** -0.5 for stream in grouped for query in stream])

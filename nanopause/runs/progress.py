@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from nanopause.data.dataset import Dataset
-from nanopause.data.loader import row_count
+from nanopause.data.loader import epoch_count
 from nanopause.devices.device import device_name, mfu
 from nanopause.devices.ranks import rank, world_size
 from nanopause.errors import first_line, require, say
@@ -31,7 +31,7 @@ def announce(
 ) -> None:
     say(textwrap.fill("  ".join(f"{k}={v}".replace(" ", "") for k, v in keys.items() if k != "free_pause"), 118))
     tokens, parameters = keys["steps"] * keys["batch_tokens"], sum(p.numel() for p in model.parameters())
-    epochs = tokens / (row_count(data.train, keys["seq_len"]) * keys["seq_len"])
+    epochs = epoch_count(data.train, keys["seq_len"], tokens)
     say(f"{parameters:,} parameters on {world_size()} x {device_name(device)}; {tokens:,} tokens, {epochs:.2f} epochs")
     schedule = (
         f"the pause starts at step {switch_step}" if switch_step < keys["steps"] else "the control, with no pause"
