@@ -170,11 +170,32 @@ def test_the_adapter_gives_what_hflm_gives_on_the_export(tmp_path, bpe, monkeypa
     prompts = requests(*[(text, keys) for text in texts for keys in arguments])
     assert ours.generate_until(prompts) == theirs.generate_until(prompts)
     with pytest.raises(UserError, match="num_beams=10"):
-        ours.generate_until(requests(("a", dict(num_beams=10))))
+        ours.generate_until(requests(("a", dict(num_beams=10, do_sample=True))))
 
     theirs.add_bos_token = False  # or it opens a text with end-of-text twice, and scores the second
     wholes = requests(*[(text,) for text in texts])
     assert ours.loglikelihood_rolling(wholes) == pytest.approx(theirs.loglikelihood_rolling(wholes), rel=1e-5)
+
+
+@pytest.mark.parametrize("eagerness", [1, 3])
+def test_beam_search_finds_what_hflm_finds(tmp_path, monkeypatch, eagerness):
+    from lm_eval.models.huggingface import HFLM
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
+    model = random_model(**VARIANTS["pause"], tie_embeddings=False, seq_len=16, context=32)
+    model.head.weight.data[128:256] = 0  # so that it writes ASCII
+    model.head.weight.data[BYTES.eot] *= eagerness  # and, at 3, often ends early
+    model = model.bfloat16().float()
+    run("convert", save_model(model, tmp_path / "run", BYTES), "--export", tmp_path / "hf")
+    ours = NanopauseLM(model, BYTES)
+    theirs = HFLM(str(tmp_path / "hf"), trust_remote_code=True, dtype="float32", device="cpu")
+
+    greedy = ours.generate_until(requests(*[(text, dict(max_gen_toks=12)) for text in prose(6)]))
+    arguments = [dict(num_beams=10, until=["</s>"]), dict(num_beams=3, until=[max(greedy, key=len)[2]])]
+    prompts = requests(*[(text, dict(keys, max_gen_toks=12)) for keys in arguments for text in prose(6)])
+    found = ours.generate_until(prompts)
+    assert found == theirs.generate_until(prompts)
+    assert found[:6] != greedy
 
 
 def test_lm_eval_runs_each_request_type(saved, tmp_path, monkeypatch):
