@@ -19,7 +19,7 @@ from typing import Any
 
 from nanopause.configurator import fill, parse_flags
 from nanopause.data import folder
-from nanopause.data.bpe import train_tokenizer
+from nanopause.data.bpe import with_trained_tokenizer
 from nanopause.data.build import Job, tokenize
 from nanopause.data.dataset import open_dataset
 from nanopause.data.progress import digest
@@ -94,6 +94,8 @@ def report(split: Split, val: Validation, skipped: Counter[str]) -> None:
         say("skipped " + ", ".join(f"{count:,} {what}" for what, count in skipped.items()))
     if split.tally.lossy:
         say(f"the tokenizer normalised or dropped characters in {split.tally.lossy:,} documents or parts of them")
+    if (share := split.tally.val_threshold) < 1:
+        say(f"the validation sources have very many documents: one in {1 / share:.0f} is kept, chosen by its text")
     if val.tails:
         say(f"documents too long to hold out whole give their last tokens to validation: {val.tails:,} of them")
 
@@ -117,12 +119,16 @@ def prepare(names: list[str], options: Options, how: Reading) -> None:
             return
         folder.check_unused(out)
         work = out / folder.PARTIAL
-        if options.train_tokenizer:
-            tokenizer = train_tokenizer(job, options.train_tokenizer, work / "sample")
-        folder.check_nothing_in_the_way(out, tokenizer)
 
-        split, skipped_in_files = tokenize(job, tokenizer, work / "tokens")
-        train, val = split.train, split.finish()
+        def tokenize_with(tokenizer: Tokenizer) -> tuple[Split, Counter[str]]:
+            folder.check_nothing_in_the_way(out, tokenizer)
+            return tokenize(job, tokenizer, work / "tokens")
+
+        if options.train_tokenizer:
+            split, skipped_in_files = with_trained_tokenizer(tokenize_with, job, options.train_tokenizer, work)
+        else:
+            split, skipped_in_files = tokenize_with(tokenizer)
+        tokenizer, train, val = split.tokenizer, split.train, split.finish()
         report(split, val, skipped + skipped_in_files)
         if min(train.length, val.shards.length) < 2:
             shutil.rmtree(work)

@@ -136,3 +136,12 @@ def test_a_data_sets_own_validation_split_comes_in_proportion_to_its_training_sp
 def test_max_tokens_is_exact(sides, large, tmp_path, count, limit):
     sides(write_jsonl(tmp_path / "a.jsonl", words("abc", count, 200_000 // count)), f"--max_tokens={limit}")
     assert len(open_dataset(tmp_path / "out").train) == limit
+
+
+def test_of_very_many_validation_documents_a_share_of_each_source_is_kept(sides, large, tmp_path, monkeypatch):
+    monkeypatch.setattr(split, "MAX_VAL_ENTRIES", 400)
+    first, second, training = words("abc", 4000, 30), words("xyz", 4000, 30), words("mno", 50, 30)
+    given = [write_jsonl(tmp_path / f"{name}.jsonl", texts) for name, texts in dict(a=first, x=second).items()]
+    train, val = sides(write_jsonl(tmp_path / "m.jsonl", training + first[:500]), "--val", *given)
+    assert 150 < len(val) <= 400 and 0.4 < len(set(val) & set(first)) / len(val) < 0.6
+    assert train == training + [text for text in first[:500] if text not in val]

@@ -147,6 +147,30 @@ def test_a_trained_tokenizer_is_the_same_each_time_and_has_seen_only_the_trainin
     assert tokenizer.decode(tokenizer.encode("世界 🙂 <|endoftext|>")) == "世界 🙂 <|endoftext|>"
 
 
+@pytest.mark.parametrize("per_document", [1, 20, 600])
+@pytest.mark.parametrize("max_tokens", [1500, 4000, 9000])
+def test_max_tokens_puts_no_validation_text_into_the_tokenizers_sample(tmp_path, monkeypatch, per_document, max_tokens):
+    for name in ("build.CHUNK", "chunks.CHUNK", "chunks.PIECE", "encode.PIECE"):
+        monkeypatch.setattr(f"nanopause.data.{name}", 1000)
+    for name in ("chunks.LONG", "encode.LONG"):
+        monkeypatch.setattr(f"nanopause.data.{name}", 5000)
+    sample, train = [], bpe_training.train_tokenizer
+
+    def watched(texts, size):
+        sample[:] = texts
+        return train(iter(sample), size)
+
+    monkeypatch.setattr(bpe_training, "train_tokenizer", watched)
+    words = [text[:70] for text in own_words(600)]
+    for at in range(0, 600, per_document):
+        (tmp_path / f"{at:03}.txt").write_text("".join(words[at : at + per_document]))
+    keys = ["--train_tokenizer=300", "--val_fraction=0.1", "--max_tokens", max_tokens]
+    run("prepare", tmp_path / "*.txt", "--out", tmp_path / "out", *keys)
+    val, seen = " ".join(documents(tmp_path / "out", "val")), "".join(sample)
+    assert len(open_dataset(tmp_path / "out").train) == max_tokens and len(seen) > max_tokens / 2
+    assert [word for word in words if word in val] and not [word for word in words if word in val and word[:7] in seen]
+
+
 def test_a_trained_tokenizer_has_its_size_and_a_bounded_sample_of_every_source(tmp_path, monkeypatch):
     monkeypatch.setattr(split, "SPARE", 20_000)
     monkeypatch.setattr(bpe_training, "MAX_WORDS", 400)

@@ -22,6 +22,7 @@ from nanopause.files import sync
 
 MAX_VAL = 2**27  # bytes of text; no more than about this is held out of a large corpus
 SPARE = 2**25  # bytes that the pool holds beyond those, which are also the sample that a tokenizer is trained on
+MAX_VAL_ENTRIES = 2**20  # documents or passages; of validation sources with more, a share is kept
 OVERHEAD = 256  # bytes that a document is charged for its entry, so that tiny documents make no huge pool
 
 
@@ -30,6 +31,8 @@ class Tally:
     """All that a Split knows besides its files, which only grow. From this it can go on after any interruption."""
 
     threshold: float = 1.0  # the pool takes the keys below this
+    val_threshold: float = 1.0  # the same for validation sources
+    val_entries: int = 0  # of those below that
     lowest: float = 1.0  # of the keys so far
     train: int = 0  # tokens
     pool: int = 0  # tokens
@@ -96,7 +99,7 @@ class Split:
     def val_keys(self) -> np.ndarray:
         """Of the validation sources, which are read first. A last key above all others ends every search."""
         entries = self.entries()
-        return np.append(np.unique(entries["key"][self.sides[entries["file"]] == "val"]), 2)
+        return np.append(np.unique(entries["key"][self.given_to_validate(entries)]), 2)
 
     def add(self, encoded: Encoded) -> None:
         """A batch is all of validation sources, or all of others."""
@@ -106,7 +109,7 @@ class Split:
         tally.conversations += int(entries["conversation"].sum())
         tally.lossy += int(entries["lossy"].sum())
         if self.sides[entries["file"][0]] == "val":
-            self.add_to_pool(encoded.tokens, entries)
+            self.add_validation(encoded)
             return
 
         fresh = self.val_keys[np.searchsorted(self.val_keys, entries["key"])] != entries["key"]
@@ -130,6 +133,19 @@ class Split:
             entries = self.entries()
             tally.pooled_cost = cost_of(entries[self.candidates(entries)])
 
+    def add_validation(self, encoded: Encoded) -> None:
+        """Ordering them takes memory for each, so the share that is kept halves whenever they are too many."""
+        tally, kept = self.tally, self.given_to_validate(encoded.entries)
+        self.add_to_pool(selected(encoded, kept), encoded.entries[kept])
+        tally.val_entries += int(kept.sum())
+        if tally.val_entries > MAX_VAL_ENTRIES:
+            remaining = int((self.entries()["key"] < tally.val_threshold / 2).sum())
+            if remaining:
+                tally.val_threshold, tally.val_entries = tally.val_threshold / 2, remaining
+
+    def given_to_validate(self, entries: np.ndarray) -> np.ndarray:
+        return (self.sides[entries["file"]] == "val") & (entries["key"] < self.tally.val_threshold)
+
     def add_to_pool(self, tokens: np.ndarray, entries: np.ndarray) -> None:
         self.pool.append(tokens)
         with self.index.open("ab") as file:
@@ -150,14 +166,17 @@ class Split:
         """The pool's documents, and how many tokens at the end of each validate."""
         documents = whole_documents(self.entries())
         sides = self.sides[documents["file"]]
-        held = np.where(sides == "val", documents["tokens"], 0)
+        held = np.where(self.given_to_validate(documents), documents["tokens"], 0)
         # A source with a validation split of its own gives up only its copies of what the others give.
         candidates = self.candidates(documents)
         candidates &= np.isin(documents["key"], documents["key"][candidates & (sides == "both")])
         if candidates.any():
-            rate = min(self.val_fraction, MAX_VAL / self.tally.seen, self.tally.threshold)
-            held[candidates] = held_out(documents[candidates], self.arguments, rate, self.tally.threshold)
+            held[candidates] = held_out(documents[candidates], self.arguments, self.rate(), self.tally.threshold)
         return documents, held
+
+    def rate(self) -> float:
+        """The share that is held out."""
+        return min(self.val_fraction, MAX_VAL / max(1, self.tally.seen), self.tally.threshold)
 
     def is_full(self) -> bool:
         """Whether max_tokens will be left for training."""
@@ -191,8 +210,9 @@ class Split:
         ends, chosen = documents["tokens"].cumsum(), np.flatnonzero(held)
         spans = np.zeros(len(chosen), SPAN)
         spans["start"], spans["tokens"], spans["document"] = (ends - held)[chosen], held[chosen], chosen
+        given = documents["tokens"][self.sides[documents["file"]] == "val"].sum()  # these come first, and never train
         for start, stop in zip([0, *ends[chosen]], [*spans["start"], len(pool)], strict=True):
-            for tokens in pool.stretches(start, stop):
+            for tokens in pool.stretches(max(start, given), stop):
                 self.add_to_train(tokens)
 
         if len(np.unique(documents["file"][chosen])) > 1:
