@@ -150,7 +150,7 @@ class Attention(nn.Module):
         q = rotate(self.q_norm(self.q(x).unflatten(-1, heads)), rope)  # (S, B, T, n_head, head_dim)
         k = rotate(self.k_norm(self.k(state).unflatten(-1, heads)), rope)  # (1, B, T, n_kv_head, head_dim)
         v = self.v(state).unflatten(-1, heads)
-        keys = [Keys(k[stream], v[stream], window) for stream, window in enumerate(self.windows)]
+        keys = [Keys(*source) for source in zip(k.unbind(), v.unbind(), self.windows, strict=True)]
         if cache is not None:
             keys = cache(keys, span)
         if len(keys) == len(q) == 2:  # pause_window: the prediction reads keys of its own too, and the state does not

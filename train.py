@@ -26,6 +26,7 @@ from nanopause.devices.batches import Batch, micro_batch_sizes, training_batches
 from nanopause.devices.device import free_memory
 from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.ranks import averaging, join_shares, mean_over_ranks, rank, world_size
+from nanopause.devices.step_weights import weights_fixed
 from nanopause.errors import Diverged, check_keys, script
 from nanopause.evaluation.loss import score_tokens
 from nanopause.model import GPT, Config
@@ -174,11 +175,12 @@ def take_step(
     model.train()
     reseed(seed, rank())  # each rank has its own dropout
     losses = []
-    for batch in batches:
-        with averaging(model, now=batch is batches[-1]):
-            loss = model(batch.inputs, batch.targets, batch.span) * batch.share
-            loss.backward()
-        losses.append(loss.detach())
+    with weights_fixed(model):  # so that they are cast once
+        for batch in batches:
+            with averaging(model, now=batch is batches[-1]):
+                loss = model(batch.inputs, batch.targets, batch.span) * batch.share
+                loss.backward()
+            losses.append(loss.detach())
     norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
     mean_loss, grad_norm, stop = mean_over_ranks(torch.stack(losses).sum(), norm, stopping.requested())

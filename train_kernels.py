@@ -4,9 +4,10 @@ Do not call this file kernels.py: transformers imports a package of that name, w
 """
 
 import inspect
+import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,6 +19,7 @@ from nanopause.errors import require
 
 X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+BAND = 32  # queries that share their keys in banded_attention
 OPS = re.sub(r"\W", "_", f"nanopause_{__name__}")  # an exported model brings its own copy of this file
 
 
@@ -65,12 +67,23 @@ def attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "sdpa")
         return q
     q = q.unflatten(3, (sources[0].k.size(2), -1))  # (S, B, T, n_kv_head, group, head_dim)
     if backend == "sdpa" or span.starts is None:
-        return masked_attention(q, sources, span).flatten(3, 4)
+        return (banded_attention if is_narrow(q, sources) else masked_attention)(q, sources, span).flatten(3, 4)
     q = q.movedim(0, 3)  # (B, T, n_kv_head, S, group, head_dim)
     keys, values = [s.k.flatten(0, 1) for s in sources], [s.v.flatten(0, 1) for s in sources]
     packed = q.flatten(2, 4).flatten(0, 1)  # (B * T, heads, head_dim)
     out, _ = flash(packed, keys, values, [s.window for s in sources], span.starts, q.size(1), backend)
     return out.view(q.shape).movedim(3, 0).flatten(3, 4)
+
+
+def stored(x: Tensor) -> Tensor:
+    """x, computed once. Left to itself, the compiler may compute it anew in each loop that reads it."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+def can_read(position: Tensor, document_start: Tensor, window: int, key_position: Tensor) -> Tensor:
+    oldest = torch.maximum(document_start, position - window + 1)
+    return (key_position.int() >= oldest.int()) & (key_position.int() <= position.int())  # 32 bits are quicker
 
 
 def reachable(source: Keys, span: Span, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,7 +93,7 @@ def reachable(source: Keys, span: Span, start: int, stop: int) -> tuple[Tensor, 
         reach = slice(max(0, start - window + 1), stop)
         k, v, at = k[:, reach], v[:, reach], span.position[reach]
     position, first = span.position[start:stop, None], span.document_start[:, start:stop, None]
-    return k, v, (at <= position) & (at > position - window) & (at >= first)  # (B, queries, keys)
+    return k, v, can_read(position, first, window, at)  # (B, queries, keys)
 
 
 def all_reachable(sources: list[Keys], span: Span, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,6 +120,30 @@ def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
             out = F.scaled_dot_product_attention(rows.flatten(2, 4), k.transpose(1, 2), v.transpose(1, 2), mask)
         outputs.append(out.unflatten(2, rows.shape[2:5]).permute(2, 0, 4, 1, 3, 5))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
+
+
+def is_narrow(q: Tensor, sources: list[Keys]) -> bool:
+    """Whether `banded_attention` serves. It keeps its scores, which only a short window can afford."""
+    short = len(sources) == 1 and sources[0].position is None and sources[0].window <= min(256, q.size(2) // 2)
+    return q.is_cpu and q.dtype == torch.float32 and short and q.size(2) % BAND == 0
+
+
+def banded_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
+    """All blocks of queries in one batched matmul, each with the keys of its window. On a CPU, SDPA is far slower."""
+    ((k, v, window, _),) = sources
+    count, back = q.size(2) // BAND, math.ceil((window - 1) / BAND)
+
+    def with_earlier(x: Tensor, padding: int = 0) -> Tensor:  # from (..., T, d) to (..., count, keys, d)
+        blocks = F.pad(x, (0, 0, back * BAND, 0), value=padding).unflatten(-2, (-1, BAND))
+        return torch.cat([blocks[..., i : i + count, :, :] for i in range(back + 1)], dim=-2)
+
+    position, first = span.position.view(count, BAND, 1), span.document_start.reshape(-1, 1, count, 1, BAND, 1)
+    visible = can_read(position[:, None], first, window, with_earlier(span.position[:, None], -1).mT[:, None])
+    rows = (q * q.size(-1) ** -0.5).unflatten(2, (count, BAND)).permute(1, 4, 2, 0, 5, 3, 6)
+    scores = rows.flatten(3, 5) @ with_earlier(k.transpose(1, 2)).mT  # (B, n_kv_head, count, S * group * BAND, keys)
+    weights = (scores.unflatten(3, (-1, BAND)) + stored(torch.where(visible, 0.0, -torch.inf))).softmax(dim=-1)
+    out = weights.flatten(3, 4) @ with_earlier(v.transpose(1, 2))
+    return out.view(rows.shape).permute(3, 0, 2, 5, 1, 4, 6).flatten(2, 3)
 
 
 def fa4_arguments(starts: Tensor, length: int, window: int) -> dict[str, Any]:
@@ -231,34 +268,6 @@ class OneDnnLinear(torch.autograd.Function):
         return one_dnn(grad, weight.T), grad.reshape(-1, len(weight)).T @ x.reshape(-1, x.size(-1))
 
 
-def low_precision_linear(precision: str, emulate: bool) -> Matmul:
-    """`linear` with its three training matmuls in tensorwise fp8 or in mxfp8. Evaluation stays in bf16."""
-    if precision == "fp8":
-        float8 = require("torchao.float8.float8_linear", "fp8")
-        layer = float8.Float8Linear(16, 16, device="meta", config=float8.Float8LinearConfig(emulate=emulate))
-        function, recipe = float8.matmul_with_hp_or_float8_args, (layer.linear_mm_config, layer.config)
-
-        def quantised(x: Tensor, weight: Tensor) -> Tensor:
-            return function.apply(x, weight.T, *recipe)
-    else:
-        mx = require("torchao.prototype.moe_training.mxfp8_linear", "fp8")
-        scaled_mm = mx._to_mxfp8_then_scaled_mm
-        recipe = (mx.KernelPreference.EMULATED if emulate else mx.KernelPreference.AUTO, mx.ScaleCalculationMode.RCEIL)
-
-        def quantised(x: Tensor, weight: Tensor) -> Tensor:
-            return scaled_mm(x.contiguous(), weight, *recipe)
-
-    def matmul(x: Tensor, weight: Tensor) -> Tensor:
-        return quantised(x, weight.to(x.dtype)) if torch.is_grad_enabled() else linear(x, weight)
-
-    return matmul
-
-
-def padded(matmul: Matmul, x: Tensor, weight: Tensor) -> Tensor:
-    """For a vocabulary of any size: tensor cores want one that divides by 128."""
-    return matmul(x, F.pad(weight.to(x.dtype), (0, 0, 0, -len(weight) % 128)))[..., : len(weight)]
-
-
 def in_chunks(predictions: Tensor, targets: Tensor, vocab_size: int) -> Iterable[tuple[Tensor, Tensor]]:
     """So that the whole logits never exist. A GPU wants few, large matmuls, and a CPU wants to stay in its cache."""
     logits_at_once = 2**21 if predictions.is_cpu else 2**29
@@ -282,6 +291,18 @@ def chunked_mean(
     return total / (targets >= 0).sum().clamp(min=1)
 
 
+@contextmanager
+def fresh_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
+    before = [p.grad for p in parameters]
+    try:
+        for p in parameters:
+            p.grad = None
+        yield
+    finally:
+        for p, grad in zip(parameters, before, strict=True):
+            p.grad = grad
+
+
 class ChunkedSum(torch.autograd.Function):
     """Takes each chunk's gradients in the forward pass, while its logits are at hand. Nothing is computed twice."""
 
@@ -290,20 +311,20 @@ class ChunkedSum(torch.autograd.Function):
         ctx: Any, losses: Losses, vocab_size: int, targets: Tensor, predictions: Tensor, *parameters: Tensor
     ) -> Tensor:
         total, d_chunks = predictions.new_zeros((), dtype=torch.float32), []
-        sums: list[Tensor | None] = [None] * len(parameters)
-        for chunk, chunk_targets in in_chunks(predictions, targets, vocab_size):
-            with torch.enable_grad():
-                loss = losses(chunk.requires_grad_(), chunk_targets).sum()
-            d_chunk, *grads = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
-            total += loss
-            d_chunks.append(d_chunk)
-            for i, (so_far, grad) in enumerate(zip(sums, grads, strict=True)):
-                if grad is not None:  # it is copied, since autograd may hand two parameters the same tensor
-                    sums[i] = grad.clone() if so_far is None else so_far.add_(grad)
-        ctx.save_for_backward(torch.cat(d_chunks).view(predictions.shape), *sums)
+        with fresh_gradients(parameters):  # a matmul leaf may add to .grad by itself
+            for chunk, chunk_targets in in_chunks(predictions, targets, vocab_size):
+                with torch.enable_grad():
+                    loss = losses(chunk.requires_grad_(), chunk_targets).sum()
+                d_chunk, *grads = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
+                total += loss
+                d_chunks.append(d_chunk)
+                for p, grad in zip(parameters, grads, strict=True):
+                    if grad is not None:  # it is copied, since autograd may hand two parameters the same tensor
+                        p.grad = grad.clone() if p.grad is None else p.grad.add_(grad)
+            ctx.save_for_backward(torch.cat(d_chunks).view(predictions.shape), *(p.grad for p in parameters))
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> Any:
-        grads = (None if grad is None else (grad.float() * scale).to(grad.dtype) for grad in ctx.saved_tensors)
+        grads = (None if grad is None else grad * scale for grad in ctx.saved_tensors)
         return None, None, None, *grads

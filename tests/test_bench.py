@@ -86,7 +86,7 @@ def test_check_passes_and_can_fail(monkeypatch):
         results["a step in mxfp8 (emulated)"] == results["attention sdpa"] == "ok"
         and "not offered" in results["attention fa4"]
     )
-    monkeypatch.setattr(checks, "low_precision_linear", lambda *_: lambda x, w: 2 * x @ w.T)
+    monkeypatch.setattr(checks, "matmul_in", lambda *_: lambda x, w: 2 * x @ w.T)
     status, out, _ = call("bench", "check", *QUICK)
     assert status == 1 and "FAILED" in out
 

@@ -1,4 +1,5 @@
 import os
+import random
 from functools import partial
 
 import emulation
@@ -14,13 +15,15 @@ from nanopause.data.loader import Rows, validation_rows
 from nanopause.data.text import text_dataset
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.decode.thin import aligned
-from nanopause.devices import device, fast_path, kernel_checks
+from nanopause.devices import batches, device, fast_path, kernel_checks
 from nanopause.devices.batches import on_device
 from nanopause.devices.fast_path import DeviceSettings, FastPath
 from nanopause.devices.kernel_checks import attention_error, choose_attention, choose_matmul, relative_error
+from nanopause.devices.precisions import Plain
+from nanopause.devices.step_weights import StepMatmul
 from nanopause.errors import UserError
 from nanopause.runs.start import switched
-from train_kernels import chunked_mean, in_chunks, linear, padded
+from train_kernels import chunked_mean, in_chunks, linear
 
 CPU = torch.device("cpu")
 FP32 = CPU, torch.float32
@@ -66,6 +69,22 @@ def test_flash_back_ends_give_the_references_gradients(flash, backend, variant):
         assert relative_error(gradient(model, batch(documents)), gradient(reference, batch(documents))) < 1e-4
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_banded_attention_is_the_definition(seed):
+    rng = random.Random(seed)
+    length, window = rng.choice([(64, 1), (64, 2), (64, 32), (96, 33), (96, 34), (160, 65), (128, 64)])
+    streams, rows, group = rng.choice([1, 2]), rng.choice([1, 3]), rng.choice([1, 3])
+    opens = torch.rand(rows, length, generator=torch.Generator().manual_seed(seed)) < rng.choice([0, 0.03, 0.5])
+    shapes = [(streams, rows, length, 2 * group, 8), *[(rows, length, 2, 8)] * 2]
+
+    def through(attend, q, k, v):
+        assert train_kernels.is_narrow(q, [train_kernels.Keys(k, v, window)])
+        return attend(q, [train_kernels.Keys(k, v, window)], batches.documents(opens, CPU))
+
+    both = [partial(through, attend) for attend in (train_kernels.attention, kernel_checks.plain_attention)]
+    assert kernel_checks.worst_error(*both, shapes, *FP32) < 1e-5
+
+
 def test_auto_takes_the_fastest_back_end_that_is_right(flash, monkeypatch, capsys):
     assert choose_attention("auto", Config(**SHAPE), *FP32) == "fa4"
     emulation.install_fa4(monkeypatch, off_by=1)
@@ -101,7 +120,7 @@ def test_blocks_compile_whole_and_once_whatever_the_documents(flash, monkeypatch
         assert relative_error(gradient(model, inputs), gradient(eager, inputs)) < 1e-4
         with torch.no_grad():
             model(*inputs)
-        assert counter.frame_count == 6  # sliding block, last block and loss, in training and in evaluation
+        assert counter.frame_count == 8  # sliding block, last block, norm and loss, in training and in evaluation
 
 
 def test_inductor_equals_eager(flash):
@@ -140,7 +159,7 @@ def test_low_precision_compiles_without_a_break(monkeypatch, precision):
 
 
 def test_low_precision_that_is_wrong_is_refused(monkeypatch):
-    monkeypatch.setattr(kernel_checks, "low_precision_linear", lambda *_, **__: lambda x, w: 1.2 * linear(x, w))
+    monkeypatch.setattr(kernel_checks, "matmul_in", lambda *_, **__: lambda x, w: 1.2 * linear(x, w))
     with pytest.raises(UserError, match=r"off by 20.0%.*--precision=bf16"):
         choose_matmul("mxfp8", Config(**SHAPE | WIDE), CPU)
 
@@ -166,9 +185,7 @@ def test_the_chunked_loss_equals_cross_entropy_for_any_head_and_keeps_no_logits(
     targets, inputs = torch.randint(-1, len(weight), (2, 150)), (hidden, weight, one, other)
 
     def losses(hidden, targets):
-        return F.cross_entropy(
-            padded(linear, hidden, weight) * (one + other), targets, reduction="none", ignore_index=-1
-        )
+        return F.cross_entropy(linear(hidden, weight) * (one + other), targets, reduction="none", ignore_index=-1)
 
     assert len(list(in_chunks(hidden, targets, len(weight)))) == 2
     found = chunked_mean(losses, hidden, targets, [weight, one, other, unused], len(weight))
@@ -215,5 +232,5 @@ def test_padding_is_no_document_when_end_of_text_is_id_0(tmp_path, bpe):
 @pytest.mark.parametrize("size", [5, 16, 277])
 def test_a_head_of_any_size_goes_through_aligned_products(size):
     x, weight = torch.randn(2, 3, 8), torch.randn(size, 8)
-    for head in (aligned, partial(padded, linear)):
-        torch.testing.assert_close(head(x, weight), x @ weight.T)
+    torch.testing.assert_close(aligned(x, weight), x @ weight.T)
+    assert relative_error(StepMatmul(None, Plain(), Plain().copies, 128)(x, weight), x @ weight.T) < 0.01

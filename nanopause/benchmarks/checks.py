@@ -23,9 +23,11 @@ from nanopause.devices.kernel_checks import (
     matmul_error,
     relative_error,
 )
+from nanopause.devices.precisions import matmul_in
+from nanopause.devices.step_weights import weights_fixed
 from nanopause.errors import UserError, first_line
 from nanopause.model import GPT, Config
-from nanopause.train_kernels import FLASH, low_precision_linear
+from nanopause.train_kernels import FLASH
 
 
 def check(name: str, measure: Callable[[], float], tolerance: float, offered: bool = True) -> Row:
@@ -49,7 +51,9 @@ def step_error(config: Config, hardware: DeviceSettings) -> float:
         torch.manual_seed(0)
         fast_path = FastPath(settings, config)
         model = fast_path.apply(GPT(config))
-        model(*random_batches(config, 1, 1, fast_path.device)[0][:3]).backward()
+        with weights_fixed(model):
+            for batch in random_batches(config, 1, 2, fast_path.device):
+                model(batch.inputs, batch.targets, batch.span).backward()
         gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
     return relative_error(*gradients)
 
@@ -79,9 +83,7 @@ def bench_check(config: Config, hardware: DeviceSettings) -> Iterator[Row]:
     )
     for precision, needed in LOW_PRECISIONS.items():
         offered, note = device.type == "cpu" or capability >= needed, "" if on_gpu else " (emulated)"
-        measure = partial(
-            lambda precision: matmul_error(low_precision_linear(precision, not on_gpu), device), precision
-        )
+        measure = partial(lambda precision: matmul_error(matmul_in(precision, not on_gpu), device), precision)
         yield check(f"matmul {precision}{note}", measure, MATMUL_TOLERANCE, offered)
         measure = partial(step_error, variants(short)["pause"], replace(hardware, precision=precision))  # type: ignore[arg-type]
         yield check(f"a step in {precision}{note}", measure, 0.5, offered)  # rounding alone gives 0.2 to 0.4

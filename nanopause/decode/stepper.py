@@ -6,13 +6,13 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
 
 from nanopause.decode.cache import Cache
 from nanopause.decode.thin import Copies, reduced, thin_attention
 from nanopause.decode.twins import shallow_copy
+from nanopause.devices.fast_path import adopt_linears
 from nanopause.model import GPT, Attention, Linear
-from nanopause.train_kernels import Span, linear
+from nanopause.train_kernels import Span
 
 
 def call(function: Callable[..., Any], *arguments: Any, **keys: Any) -> Any:
@@ -29,9 +29,8 @@ def compiled_call(on_gpu: bool) -> Callable[..., Any]:
 
 def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool) -> GPT:
     stepper = shallow_copy(model)
+    adopt_linears(stepper)
     for name, module in stepper.named_modules():
-        if type(module) is nn.Linear:  # a fork's
-            module.__class__, module.matmul = Linear, linear  # type: ignore[assignment]
         if isinstance(module, Linear):
             module.matmul = copies.leaf(name, module.weight, compile) if copies else reduced
         elif isinstance(module, Attention) and compile:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanopause.train_kernels import Keys, Matmul, Span, all_reachable, linear
+from nanopause.train_kernels import Keys, Matmul, Span, all_reachable, linear, stored
 
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
@@ -26,8 +26,7 @@ def sums(x: Tensor, parts: list[Tensor]) -> Tensor:
 
     So two streams cost what one does, and the product joins the kernels around it. Uncompiled, it is slow.
     """
-    rows = x.reshape(-1, x.size(-1)).float().contiguous()
-    rows = rows.as_strided(rows.shape, rows.stride())  # or the compiler would make x anew for each row of the weight
+    rows = stored(x.reshape(-1, x.size(-1)).float())
     together = next(count for count in (4, 2, 1) if len(rows) % count == 0 and count * len(parts) <= 8)
     results = [
         torch.cat([(part[:, None].float() * some_rows).sum(dim=-1) for part in parts]).T

@@ -1,5 +1,6 @@
 """The device at hand: opening it, its name and peak, and what to record of the machine."""
 
+import ctypes
 import gc
 import os
 import platform
@@ -58,6 +59,14 @@ def free_memory() -> None:
     """Of models that are no longer used. A compiled one refers to itself, so it does not go at once."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def reuse_freed_pages() -> None:
+    """glibc hands large tensors back to the system, and faulting their pages in again can take a sixth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
 
 
 def device_name(device: torch.device) -> str:

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nanopause.devices.device import has_bf16, open_device
-from nanopause.devices.kernel_checks import LOW_PRECISIONS, choose_attention, choose_matmul
+from nanopause.devices.device import has_bf16, open_device, reuse_freed_pages
+from nanopause.devices.fusion import gpu_options, keep_input
+from nanopause.devices.kernel_checks import LOW_PRECISIONS, can_fix_weights, choose_attention, choose_matmul
+from nanopause.devices.precisions import Plain
+from nanopause.devices.step_weights import StepMatmul
 from nanopause.errors import first_line, say
 from nanopause.model import GPT, Attention, Config, Linear
-from nanopause.train_kernels import Keys, Matmul, Span, attention, linear, padded
+from nanopause.train_kernels import Keys, Matmul, Span, attention, linear
 
 REPAYS_COMPILING = 3e13  # FLOPs of training on a CPU: about seven minutes of two cores
 
@@ -58,41 +61,53 @@ def in_fp32(forward: Callable[..., Tensor], x: Tensor, *more: Any) -> Tensor:
     return forward(x.float(), *more).to(x.dtype)
 
 
+def adopt_linears(model: GPT) -> None:
+    """Give a fork's nn.Linear a matmul leaf."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__, module.matmul = Linear, linear  # type: ignore[assignment]
+
+
 class FastPath:
     """What a `DeviceSettings` comes to on this machine."""
 
     def __init__(self, hardware: DeviceSettings, config: Config, training: bool = True) -> None:
         self.device = open_device(hardware.device)
+        if self.device.type == "cpu":
+            reuse_freed_pages()
         self.precision, compile = choose_speed(self.device, hardware.precision, hardware.compile)
         self.dtype = torch.float32 if self.precision == "fp32" else torch.bfloat16
         self.compile = compile and compiler_works(self.device)
-        self.kernel = choose_matmul(self.precision, config, self.device) if training else linear
+        self.kernel = choose_matmul(self.precision, config, self.device) if training else Plain()
+        self.fixes_weights = training and self.precision != "fp32" and can_fix_weights(self.kernel, self.device)
         self.attention = choose_attention(hardware.attention, config, self.device, self.dtype)
 
-    # The leaves cast what they are given, so that a fork's fp32 parameter does not take them off the fast path.
-    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.kernel(x.to(self.dtype), weight)
+    def matmul_for(self, weight: Tensor, multiple: int = 1) -> Matmul:
+        if self.precision == "fp32":
+            return linear
+        make_copies = self.kernel.copies
+        if self.compile and self.precision == "fp8":
+            make_copies = torch.compile(make_copies, dynamic=False)
+        return StepMatmul(weight if self.fixes_weights else None, self.kernel, make_copies, multiple)
 
+    # The leaves cast what they are given, so that a fork's fp32 parameter does not take them off the fast path.
     def attend(self, q: Tensor, sources: list[Keys], span: Span, backend: str = "") -> Tensor:
         sources = [Keys(k.to(self.dtype), v.to(self.dtype), window, at) for k, v, window, at in sources]
         return attention(q.to(self.dtype), sources, span, self.attention)
 
-    def head_matmul(self) -> Matmul:
-        on_tensor_cores = self.device.type == "cuda" or self.precision in LOW_PRECISIONS
-        return partial(padded, self.matmul) if on_tensor_cores else self.matmul
-
     def swap_leaves(self, model: GPT) -> None:
+        adopt_linears(model)
         for module in model.modules():
-            if type(module) is nn.Linear:  # a fork's
-                module.__class__, module.matmul = Linear, linear  # type: ignore[assignment]
-            elif isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm | nn.Conv1d | nn.PReLU):
+            if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm | nn.Conv1d | nn.PReLU):
                 module.forward = partial(in_fp32, module.forward)  # type: ignore[method-assign]  # as their weights are
         for module in model.blocks.modules():
             if isinstance(module, Attention):
                 module.attend = self.attend
             elif isinstance(module, Linear) and not any(size % 32 for size in module.weight.shape):
-                module.matmul = self.matmul
-        (model.head or model).matmul = self.head_matmul()
+                module.matmul = self.matmul_for(module.weight)
+        on_tensor_cores = self.device.type == "cuda" or self.precision in LOW_PRECISIONS
+        head = model.head or model.embed
+        (model.head or model).matmul = self.matmul_for(head.weight, 128 if on_tensor_cores else 1)
 
     def apply(self, model: GPT, recompute: bool = False) -> GPT:
         """Each block is compiled alone: like blocks share a graph, and DDP gets each block's gradients as they come."""
@@ -105,7 +120,11 @@ class FastPath:
         if self.compile:
             torch._dynamo.config.recompile_limit = 256  # kinds of block, times training and evaluation, times phases
             torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph at every bucket
+            options = gpu_options() if self.device.type == "cuda" else None
             for block in model.blocks:
-                block.compile(dynamic=False)
-            model.losses = torch.compile(model.losses, dynamic=False)  # type: ignore[method-assign]
+                if options and (norm := dict(block.named_children()).get("ffn_norm")):
+                    norm.register_forward_pre_hook(keep_input)
+                block.compile(dynamic=False, options=options)
+            model.norm.forward = torch.compile(model.norm.forward, dynamic=False)  # type: ignore[method-assign]
+            model.losses = torch.compile(model.losses, dynamic=False, options=options)  # type: ignore[method-assign]
         return model

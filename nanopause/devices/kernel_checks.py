@@ -10,10 +10,12 @@ from torch import Tensor
 
 from nanopause.devices.batches import documents
 from nanopause.devices.device import device_name
+from nanopause.devices.gradients import tickets
+from nanopause.devices.precisions import Plain, matmul_in
 from nanopause.devices.ranks import gather
 from nanopause.errors import UserError, first_line, say
 from nanopause.model import Config
-from nanopause.train_kernels import FLASH, Keys, Matmul, Span, attention, linear, low_precision_linear
+from nanopause.train_kernels import FLASH, Keys, Span, attention
 
 LOW_PRECISIONS = {"fp8": (8, 9), "mxfp8": (10, 0)}  # and the compute capability that each needs
 ATTENTION_TOLERANCE = 0.02  # relative errors: bf16 rounding gives under 0.01
@@ -78,8 +80,22 @@ def attention_error(backend: str, config: Config, device: torch.device, dtype: t
     return max(errors)
 
 
-def matmul_error(matmul: Matmul, device: torch.device) -> float:
+def matmul_error(matmul: Plain, device: torch.device) -> float:
     return worst_error(matmul, F.linear, [(256, 384), (512, 384)], device, torch.bfloat16)
+
+
+@torch.enable_grad()
+def accumulation_error(matmul: Plain, device: torch.device) -> float:
+    """Of the product with a step's copies, and of the gradients after two micro-batches."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(rows, 384, generator=generator).to(device).requires_grad_() for rows in (256, 512))
+    product = F.linear(x, weight)
+    expected = [product, *torch.autograd.grad(2 * product.square().sum(), (x, weight))]
+    with tickets([weight]) as (ticket,):
+        for _ in range(2):
+            found = matmul.from_copies(x.bfloat16(), weight, ticket, *matmul.copies(weight.detach()))
+            found.float().square().sum().backward()
+    return max(map(relative_error, (found, x.grad, weight.grad), expected))  # type: ignore[arg-type]
 
 
 def failure(measure: Callable[[], float], tolerance: float) -> str | None:
@@ -109,9 +125,9 @@ def choose_attention(name: str, config: Config, device: torch.device, dtype: tor
     return "sdpa"
 
 
-def choose_matmul(precision: str, config: Config, device: torch.device) -> Matmul:
+def choose_matmul(precision: str, config: Config, device: torch.device) -> Plain:
     if precision not in LOW_PRECISIONS:
-        return linear
+        return Plain()
     on_gpu = device.type == "cuda"
     capability = torch.cuda.get_device_capability(device) if on_gpu else (0, 0)
     instead = "fp8" if precision == "mxfp8" and capability >= LOW_PRECISIONS["fp8"] else "bf16"
@@ -120,8 +136,14 @@ def choose_matmul(precision: str, config: Config, device: torch.device) -> Matmu
     sizes = (config.d_model, config.d_ffn, config.n_head * config.head_dim, config.n_kv_head * config.head_dim)
     if any(size % 32 for size in (*sizes, config.seq_len)):
         raise UserError(f"{precision} needs seq_len and the widths {sizes} to divide by 32: use --precision=bf16")
-    matmul = low_precision_linear(precision, emulate=not on_gpu)
+    matmul = matmul_in(precision, emulate=not on_gpu)
     if reason := failure(partial(matmul_error, matmul, device), MATMUL_TOLERANCE):
         raise UserError(f"{precision} does not work here ({reason}): use --precision={instead}")
     say(f"precision: {precision}, which passed its check" + ("" if on_gpu else " (emulated, so slow)"))
     return matmul
+
+
+def can_fix_weights(matmul: Plain, device: torch.device) -> bool:
+    if reason := failure(partial(accumulation_error, matmul, device), MATMUL_TOLERANCE):
+        say(f"weights are cast for each micro-batch, since adding gradients in place does not work here ({reason})")
+    return not reason

@@ -1,0 +1,42 @@
+"""What the compiler is told, so that a GPU's step moves few bytes outside its matmuls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanopause.train_kernels import stored
+
+
+def gpu_options() -> dict[str, Any]:
+    """Arithmetic is free beside memory, so a long expression is computed again rather than written out."""
+    from torch._inductor import list_options  # which takes a second
+
+    options = {
+        "realize_reads_threshold": 64,
+        "realize_acc_reads_threshold": 64,
+        "realize_opcount_threshold": 300,
+        "triton.mix_order_reduction_max_reads": 12,  # in fp8, a norm's backward pass also reads three scales a row
+    }
+    return {name: value for name, value in options.items() if name in list_options()}
+
+
+class Kept(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        x = stored(x)
+        return torch.ops.prims.inductor_force_stride_order(x, x.stride())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def kept(x: Tensor) -> Tensor:
+    """x, written out once. The backward pass reads it, where the compiler would make it again from larger tensors."""
+    return Kept.apply(x) if torch.compiler.is_compiling() else x
+
+
+def keep_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A hook for a block's second norm. With its input kept, each norm's backward pass is one kernel."""
+    return kept(inputs[0]), *inputs[1:]
