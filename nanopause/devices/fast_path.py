@@ -72,7 +72,7 @@ class FastPath:
     """What a `DeviceSettings` comes to on this machine."""
 
     def __init__(self, hardware: DeviceSettings, config: Config, training: bool = True) -> None:
-        self.device = open_device(hardware.device)
+        self.device, self.training = open_device(hardware.device), training
         if self.device.type == "cpu":
             reuse_freed_pages()
         self.precision, compile = choose_speed(self.device, hardware.precision, hardware.compile)
@@ -122,9 +122,9 @@ class FastPath:
             torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph at every bucket
             options = gpu_options() if self.device.type == "cuda" else None
             for block in model.blocks:
-                if options and (norm := dict(block.named_children()).get("ffn_norm")):
+                if options and self.training and (norm := dict(block.named_children()).get("ffn_norm")):
                     norm.register_forward_pre_hook(keep_input)
                 block.compile(dynamic=False, options=options)
-            model.norm.forward = torch.compile(model.norm.forward, dynamic=False)  # type: ignore[method-assign]
+            model.norm.compile(dynamic=False)
             model.losses = torch.compile(model.losses, dynamic=False, options=options)  # type: ignore[method-assign]
         return model
