@@ -81,6 +81,11 @@ def stored(x: Tensor) -> Tensor:
     return x.as_strided(x.shape, x.stride())
 
 
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask as what to add to the scores."""
+    return stored(torch.where(visible, 0.0, -torch.inf).to(dtype))
+
+
 def can_read(position: Tensor, document_start: Tensor, window: int, key_position: Tensor) -> Tensor:
     oldest = torch.maximum(document_start, position - window + 1)
     return (key_position.int() >= oldest.int()) & (key_position.int() <= position.int())  # 32 bits are quicker
@@ -114,7 +119,7 @@ def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
         k, v, visible = all_reachable(sources, span, start, stop)
         # A KV head's queries go in as extra rows. Every SDPA kernel takes that, and reads the keys once for them all.
         rows = block.permute(1, 3, 0, 4, 2, 5)  # (B, n_kv_head, S, group, block, head_dim)
-        mask = visible.repeat(1, rows.size(2) * rows.size(3), 1)[:, None]
+        mask = as_bias(visible, q.dtype).repeat(1, rows.size(2) * rows.size(3), 1)[:, None]
         # Left to itself Hopper takes cuDNN, which builds a plan for each new shape.
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if q.is_cuda else nullcontext():
             out = F.scaled_dot_product_attention(rows.flatten(2, 4), k.transpose(1, 2), v.transpose(1, 2), mask)
@@ -123,25 +128,45 @@ def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
 
 
 def is_narrow(q: Tensor, sources: list[Keys]) -> bool:
-    """Whether `banded_attention` serves. It keeps its scores, which only a short window can afford."""
-    short = len(sources) == 1 and sources[0].position is None and sources[0].window <= min(256, q.size(2) // 2)
-    return q.is_cpu and q.dtype == torch.float32 and short and q.size(2) % BAND == 0
+    """Whether `banded_attention` serves. It keeps its scores, which only a short reach can afford."""
+    if not q.is_cpu or len(sources) > 1 or sources[0].position is not None or q.size(2) % BAND:
+        return False
+    window, length = sources[0].window, q.size(2)
+    return window <= min(256, length // 2) or (length <= 256 and q.dtype == torch.bfloat16)
+
+
+class Scores(torch.autograd.Function):
+    """q @ k.T in fp32, since the softmax magnifies a score's rounding. Its gradients need no more bits than q has."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k)
+        exact = torch.promote_types(q.dtype, torch.float32)
+        return q.to(exact) @ k.to(exact).mT
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        q, k = ctx.saved_tensors
+        grad = grad.to(q.dtype)
+        return grad @ k, grad.mT @ q
 
 
 def banded_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
     """All blocks of queries in one batched matmul, each with the keys of its window. On a CPU, SDPA is far slower."""
     ((k, v, window, _),) = sources
-    count, back = q.size(2) // BAND, math.ceil((window - 1) / BAND)
+    band = BAND if window <= q.size(2) // 2 else q.size(2)
+    count = q.size(2) // band
+    back = min(count - 1, math.ceil((window - 1) / band))
 
     def with_earlier(x: Tensor, padding: int = 0) -> Tensor:  # from (..., T, d) to (..., count, keys, d)
-        blocks = F.pad(x, (0, 0, back * BAND, 0), value=padding).unflatten(-2, (-1, BAND))
+        blocks = F.pad(x, (0, 0, back * band, 0), value=padding).unflatten(-2, (-1, band))
         return torch.cat([blocks[..., i : i + count, :, :] for i in range(back + 1)], dim=-2)
 
-    position, first = span.position.view(count, BAND, 1), span.document_start.reshape(-1, 1, count, 1, BAND, 1)
+    position, first = span.position.view(count, band, 1), span.document_start.reshape(-1, 1, count, 1, band, 1)
     visible = can_read(position[:, None], first, window, with_earlier(span.position[:, None], -1).mT[:, None])
-    rows = (q * q.size(-1) ** -0.5).unflatten(2, (count, BAND)).permute(1, 4, 2, 0, 5, 3, 6)
-    scores = rows.flatten(3, 5) @ with_earlier(k.transpose(1, 2)).mT  # (B, n_kv_head, count, S * group * BAND, keys)
-    weights = (scores.unflatten(3, (-1, BAND)) + stored(torch.where(visible, 0.0, -torch.inf))).softmax(dim=-1)
+    rows = q.unflatten(2, (count, band)).permute(1, 4, 2, 0, 5, 3, 6)  # (B, n_kv_head, count, S, group, band, head_dim)
+    scores = Scores.apply(rows.flatten(3, 5), with_earlier(k.transpose(1, 2))).unflatten(3, (-1, band))
+    weights = (scores * q.size(-1) ** -0.5 + as_bias(visible, scores.dtype)).softmax(dim=-1).to(v.dtype)
     out = weights.flatten(3, 4) @ with_earlier(v.transpose(1, 2))
     return out.view(rows.shape).permute(3, 0, 2, 5, 1, 4, 6).flatten(2, 3)
 

@@ -1,6 +1,7 @@
 """The Triton kernels against their plain twins: on a GPU if there is one, otherwise in Triton's interpreter."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -49,12 +50,12 @@ def test_fused_decoding_equals_plain_past_the_window(name, capsys):
     for kernels in (False, True):
         decoder = Decoder(model, get_tokenizer("bytes"), 2, 12, Sampling(7, temperature=2.0, top_p=0.8), fast=False)
         if kernels:
-            decoder.speed_up = lambda: None
-            decoder.stepper, decoder.draw = fused.checked_model(model, 2, 12), fused.checked_draw(draw, 257, DEVICE)
+            twin, decoder.draw = fused.checked_model(model, 2, 12), fused.checked_draw(draw, 257, DEVICE)
+            decoder.speed_up = partial(setattr, decoder, "forward", decoder.forward_of(twin))
         decoder.prefill([[256], [256, 1, 2, 3]])
         outputs.append(list(decoder.steps()))
     assert capsys.readouterr().err == "" and decoder.draw is fused.draw
-    assert decoder.stepper.blocks[0].forward.func is fused.fused_block
+    assert decoder.forward.args[0].blocks[0].forward.func is fused.fused_block
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
 
 

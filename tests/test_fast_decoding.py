@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from types import SimpleNamespace
 
 import emulation
 import pytest
@@ -10,7 +11,7 @@ from helpers import VARIANTS, random_model, save_model
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from nanopause.data.tokenizer import get_tokenizer
-from nanopause.decode import Decoder, Sampling, decoder, generation, stepper, thin
+from nanopause.decode import Decoder, Sampling, decoder, generation, replay, stepper, thin
 from sample import generate, load
 
 BYTES = get_tokenizer("bytes")
@@ -60,10 +61,33 @@ def test_the_compiled_step_is_the_forward_and_no_position_prompt_or_setting_comp
     assert 0 < graphs == compilations.frame_count
 
 
-def test_inductors_step_is_the_forward():
+def test_inductors_step_is_the_forward_and_is_replayed_unless_its_kernels_escape_the_recording(monkeypatch):
     torch._dynamo.reset()
+    monkeypatch.setattr(replay, "REACH", 9)
     model = in_fp16(random_model(**WIDE | VARIANTS["pause"] | dict(n_layer=1, full_every=1)))
-    assert worst_error(model, generate(model, BYTES, PROMPTS, compile=True, max_new_tokens=40)) < 1e-4
+    for prompts, replays in ((PROMPTS, True), (["a", "bc"], True), (PROMPTS, False)):
+        if not replays:
+            monkeypatch.setattr(replay, "RECORDING", SimpleNamespace(get=lambda: None, set=id, reset=id))
+        assert worst_error(model, generate(model, BYTES, prompts, compile=True, max_new_tokens=40)) < 1e-4
+        assert generation.IDLE[model].forward.works == replays
+
+
+@pytest.mark.parametrize("edit", ["branch", "selection", "list", "hook"])
+def test_python_that_a_replay_would_skip_still_runs(compilations, edit):
+    model, seen = in_fp16(random_model(**WIDE)), []
+    embed, rare = model.embed.forward, torch.arange(257) % 8 == 5
+    edits = dict(
+        branch=lambda x, tokens: 2 * x if rare[tokens].any() else x,
+        selection=lambda x, tokens: x * (1 + len(tokens[rare[tokens]])),
+        list=lambda x, tokens: x * (1 + rare[tokens].tolist()[0][0]),
+    )
+    if edit == "hook":
+        model.embed.register_forward_hook(lambda *_: seen.append(1))
+    else:
+        model.embed.forward = lambda tokens: torch.cat([edits[edit](embed(t), t) for t in tokens.split(1, 1)], 1)
+    (sample,) = generate(model, BYTES, "", compile=True, max_new_tokens=60, temperature=2.0)
+    assert len(seen) == len(sample.tokens) if edit == "hook" else rare[sample.tokens[3:]].any()
+    assert worst_error(model, [sample]) < 1e-4
 
 
 def test_a_short_sample_never_waits_for_the_compiler_and_a_long_one_only_after_its_first_token(
@@ -127,10 +151,10 @@ def test_without_fbgemm_the_plain_product_serves(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 6, 8])
-@pytest.mark.parametrize("size", [96, 97, 99])
-def test_the_smaller_copies_take_any_shape_and_int8_any_scale(rows, size):
+@pytest.mark.parametrize(("size", "width"), [(96, 40), (97, 128), (99, 32)])
+def test_the_smaller_copies_take_any_shape_and_int8_any_scale(rows, size, width):
     torch.manual_seed(rows)
-    weight, x = torch.randn(size, 40), torch.randn(rows, 1, 40)
+    weight, x = torch.randn(size, width), torch.randn(rows, 1, width)
     torch.testing.assert_close(thin.Fp16(weight)(x), x @ weight.half().float().T, atol=1e-4, rtol=0)
     weight[:, 3] *= 1000
     x[..., 3] /= 1000

@@ -129,7 +129,7 @@ def test_an_edit_that_changes_the_function_is_refused_with_a_way_that_works(clon
     "edit",
     [
         in_model(("min(self.window, self.context)", "min(self.window + 1, self.context)")),
-        {"train_kernels.py": [(" & (at >= first)", " & (at >= 0 * first)")]},
+        {"train_kernels.py": [("torch.maximum(document_start,", "torch.maximum(0 * document_start,")]},
     ],
     ids=["window", "documents"],
 )

@@ -101,7 +101,7 @@ def test_a_decoder_serves_prompts_of_any_length_from_the_same_memory():
 def test_a_step_never_asks_the_host():
     with FakeTensorMode():  # which raises on any read of a value
         decoder = Decoder(GPT(Config(**VARIANTS["all"])), BYTES, 2, 50, Sampling(top_k=5))
-        decoder.step(decoder.model)
+        decoder.step(decoder.forward_of(decoder.model))
     assert decoder.cache.length == 1
 
 

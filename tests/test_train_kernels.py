@@ -85,6 +85,23 @@ def test_banded_attention_is_the_definition(seed):
     assert kernel_checks.worst_error(*both, shapes, *FP32) < 1e-5
 
 
+@pytest.mark.parametrize(("length", "window"), [(64, 8), (128, 64), (96, 64), (64, 64), (256, 1000)])
+@pytest.mark.parametrize("size", [1, 30])
+def test_banded_attention_in_bf16_does_not_round_its_scores(length, window, size):
+    """Models without QK-norm have large scores, of which bf16 would keep too little for a softmax."""
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(2, 2, length, 4, 8).bfloat16(), torch.randn(2, 2, length, 2, 8).bfloat16()
+    k, span = k + size, batches.documents(torch.rand(2, length) < 0.03, CPU)
+    assert train_kernels.is_narrow(q, [train_kernels.Keys(k, v, window)])
+    results = []
+    for attend, dtype in [(train_kernels.attention, torch.bfloat16), (kernel_checks.plain_attention, torch.float32)]:
+        ours = [x.to(dtype).detach().requires_grad_() for x in (q, k, v)]
+        out = attend(ours[0], [train_kernels.Keys(*ours[1:], window)], span)
+        results.append([out, *torch.autograd.grad(out, ours[1:], q.to(dtype))])
+    for ours, right in zip(*results, strict=True):
+        assert (ours - right).norm() < 0.01 * right.norm()
+
+
 def test_auto_takes_the_fastest_back_end_that_is_right(flash, monkeypatch, capsys):
     assert choose_attention("auto", Config(**SHAPE), *FP32) == "fa4"
     emulation.install_fa4(monkeypatch, off_by=1)

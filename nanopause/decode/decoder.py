@@ -6,7 +6,7 @@ and only where the work repays them.
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -18,10 +18,11 @@ from torch import Tensor
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.decode.cache import Cache, prefill
 from nanopause.decode.graphs import capture
+from nanopause.decode.replay import Replayed
 from nanopause.decode.sampling import Draw, Sampling, choose, draw
 from nanopause.decode.stepper import advance_for_compiled, with_thin_leaves
 from nanopause.decode.thin import Copies
-from nanopause.decode.twins import shallow_copy
+from nanopause.decode.twins import has_hooks, shallow_copy
 from nanopause.devices.fast_path import compiler_works
 from nanopause.devices.kernel_checks import failure, relative_error
 from nanopause.errors import UserError, first_line, say
@@ -114,10 +115,13 @@ class Decoder:
         span = advance_for_compiled(cache) if self.compiled else cache.advance(1)
         return model(self.token, span=span, cache=cache)[:, 0]
 
+    def forward_of(self, model: GPT) -> Callable[[], Tensor]:
+        return partial(self.logits, model, self.cache)
+
     @torch.no_grad()
-    def step(self, model: GPT) -> None:
+    def step(self, forward: Callable[[], Tensor]) -> None:
         """Feed `token` in, and overwrite it with the next one."""
-        logprobs = self.logits(model, self.cache).log_softmax(dim=1, dtype=torch.float32)
+        logprobs = forward().log_softmax(dim=1, dtype=torch.float32)
         scores = logprobs.index_fill(1, self.silent, -torch.inf) if len(self.silent) else logprobs
         self.token.copy_(choose(scores, self.sampling, self.generator, self.draw))
         torch.gather(logprobs, 1, self.token, out=self.logprob)
@@ -140,8 +144,11 @@ class Decoder:
         self.compiled = self.wants_compiling()
         copies = self.copies if self.quantize or self.wants_packing() else None
         self.stepper = with_thin_leaves(self.model, copies, self.compiled) if copies or self.compiled else self.model
+        self.forward = self.forward_of(self.stepper)
         if self.device.type == "cuda" and self.fast is not False:
             self.capture_fastest()
+        elif self.device.type == "cpu" and self.compiled and not has_hooks(self.model):
+            self.forward = Replayed(self.forward, self.cache, self.token, self.capacity)
 
     def step_error(self, stepper: GPT) -> float:
         return relative_error(*(self.logits(model, copy.deepcopy(self.cache)) for model in (stepper, self.model)))
@@ -167,12 +174,14 @@ class Decoder:
                 candidates += filter(None, [fused.checked_model(self.model, len(self.token), self.capacity)])
             if self.sampling.top_p < 1:
                 self.draw = fused.checked_draw(draw, self.model.config.vocab_size, self.device)
-        self.stepper = candidates[0]
+        self.forward = self.forward_of(candidates[0])
         if self.sampling.top_p < 1 and self.draw is draw:
             return  # the plain draw asks the host when to stop, which no graph can hold
         try:
             graphs = [
-                capture(partial(self.step, model), self.cache, self.capacity, self.generator, self.token)
+                capture(
+                    partial(self.step, self.forward_of(model)), self.cache, self.capacity, self.generator, self.token
+                )
                 for model in candidates
             ]
             self.graph = min(graphs, key=lambda timed: timed[1])[0]
@@ -182,7 +191,7 @@ class Decoder:
     def steps(self) -> Iterator[tuple[list[int], list[float]]]:
         """Each step's tokens and their log-probabilities. A GPU runs a few steps ahead of what has been handed out."""
         queued: deque[tuple[Tensor, Tensor, torch.cuda.Event | None]] = deque()
-        newest, self.compiled = self.token[0].tolist(), False
+        newest, self.compiled, self.forward = self.token[0].tolist(), False, self.forward_of(self.model)
         for index in range(self.sampling.max_new_tokens):
             if index == 1:
                 self.speed_up()
@@ -191,7 +200,7 @@ class Decoder:
                 self.graph.replay()
                 self.cache.length += 1
             else:
-                self.step(self.stepper if index else self.model)
+                self.step(self.forward)
             self.steps_taken += 1
             token, logprob = (x.to("cpu", non_blocking=replays, copy=True) for x in (self.token, self.logprob))
             queued.append((token, logprob, torch.cuda.current_stream().record_event() if replays else None))

@@ -11,6 +11,7 @@ from nanopause.decode.cache import Cache
 from nanopause.decode.thin import Copies, reduced, thin_attention
 from nanopause.decode.twins import shallow_copy
 from nanopause.devices.fast_path import adopt_linears
+from nanopause.devices.fusion import fusing_options
 from nanopause.model import GPT, Attention, Linear
 from nanopause.train_kernels import Span
 
@@ -23,8 +24,9 @@ def call(function: Callable[..., Any], *arguments: Any, **keys: Any) -> Any:
 def compiled_call(on_gpu: bool) -> Callable[..., Any]:
     """One for all blocks of all models, so that like blocks share a graph."""
     torch._dynamo.config.recompile_limit = 256
-    options = {"coordinate_descent_tuning": True} if on_gpu else {"cpp.enable_floating_point_contract_flag": "fast"}
-    return torch.compile(call, dynamic=False, options={"size_asserts": False, **options})  # type: ignore[dict-item]
+    options = fusing_options() | {"size_asserts": False, "assert_indirect_indexing": False}
+    options |= {"coordinate_descent_tuning": True} if on_gpu else {"cpp.enable_floating_point_contract_flag": "fast"}
+    return torch.compile(call, dynamic=False, options=options)
 
 
 def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool) -> GPT:
@@ -49,7 +51,8 @@ def advance_for_compiled(cache: Cache) -> Span:
     """Take one position. The sizes that vary are marked, so that no position or prompt is compiled anew."""
     span = cache.advance(1)
     for ring in chain(*cache.layers):
-        torch._dynamo.decorators.mark_unbacked(ring.held, 0)  # a size that is merely dynamic is split at 4,096
+        # A size that is merely dynamic is split at 4,096. Without a hint, the compiler joins no loops over it.
+        torch._dynamo.decorators.mark_unbacked(ring.held, 0, hint_override=1024)
         torch._dynamo.maybe_mark_dynamic(ring.k, 2)
         torch._dynamo.maybe_mark_dynamic(ring.v, 2)
     return span

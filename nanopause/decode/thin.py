@@ -1,15 +1,16 @@
 """Leaves for a decode step, whose few rows make its time the reading of weights and cache. Each reads them once."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanopause.train_kernels import Keys, Matmul, Span, all_reachable, linear, stored
+from nanopause.train_kernels import Keys, Matmul, Span, all_reachable, as_bias, linear, stored
 
+BLOCK = 32  # keys
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
 
@@ -25,14 +26,17 @@ def sums(x: Tensor, parts: list[Tensor]) -> Tensor:
     """x @ cat(parts).T as several sums of one shape, which the compiler makes in one pass over the weights.
 
     So two streams cost what one does, and the product joins the kernels around it. Uncompiled, it is slow.
+    A part is (pieces, rows, cols / pieces): a core reads memory faster from several places at once.
     """
     rows = stored(x.reshape(-1, x.size(-1)).float())
-    together = next(count for count in (4, 2, 1) if len(rows) % count == 0 and count * len(parts) <= 8)
-    results = [
-        torch.cat([(part[:, None].float() * some_rows).sum(dim=-1) for part in parts]).T
-        for some_rows in rows.chunk(together)
-    ]
-    return torch.cat(results).reshape(*x.shape[:-1], -1)
+    together = next(count for count in (8, 4, 2, 1) if len(rows) % count == 0 and count * len(parts) <= 8)
+
+    def product(some_rows: Tensor, part: Tensor) -> Tensor:
+        terms = (piece[:, None].float() * cols for piece, cols in zip(part, some_rows.chunk(len(part), 1), strict=True))
+        return reduce(torch.add, terms).sum(dim=-1)
+
+    results = [product(some_rows, part) for some_rows in rows.chunk(together) for part in parts]
+    return torch.cat(results).view(together, -1, len(rows) // together).mT.reshape(*x.shape[:-1], -1)
 
 
 def reduced(x: Tensor, weight: Tensor) -> Tensor:
@@ -40,23 +44,24 @@ def reduced(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cuda:
         return linear(x, weight)
     if x.numel() <= 4 * x.size(-1) and torch.compiler.is_compiling():
-        return sums(x, [weight]).to(x.dtype)
+        return sums(x, [weight[None]]).to(x.dtype)
     return aligned(x, weight)
 
 
-def in_parts(weight: Tensor, count: int) -> Tensor:
-    """(count, rows / count, cols), padded with rows of zeros."""
-    return F.pad(weight, (0, 0, 0, -len(weight) % count)).unflatten(0, (count, -1))
+def in_pieces(weight: Tensor, count: int) -> Tensor:
+    """For `sums`, if each piece can be of whole vectors."""
+    whole = weight.is_cpu and weight.size(1) % (16 * count) == 0
+    return torch.stack(weight.chunk(count, dim=1)) if whole else weight[None]
 
 
 class Fp16:
     """A copy in 16 bits, multiplied in fp32, for the compiled step."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.parts, self.size = in_parts(weight.half(), 2), len(weight)
+        self.pieces = in_pieces(weight.half(), 4)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return sums(x, list(self.parts))[..., : self.size].to(x.dtype)
+        return sums(x, [self.pieces]).to(x.dtype)
 
 
 class Int8:
@@ -69,7 +74,8 @@ class Int8:
         self.rows = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
         integers = (weight / self.rows[:, None]).round().to(torch.int8)
         # Four rows share a word, which is called a float: the compiler's CPU code loads those eight times as fast.
-        self.words = in_parts(integers, 4).permute(1, 2, 0).contiguous().view(torch.float32)[..., 0]
+        quarters = F.pad(integers, (0, 0, 0, -len(weight) % 4)).unflatten(0, (4, -1))
+        self.words = in_pieces(quarters.permute(1, 2, 0).contiguous().view(torch.float32)[..., 0], 2)
 
     def __call__(self, x: Tensor) -> Tensor:
         words = self.words.view(torch.int32)
@@ -130,14 +136,21 @@ class Copies:
 
 
 def thin_attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "") -> Tensor:
-    """For one position, as a sum for each query of a KV head. The compiler puts them in one pass over the cache."""
-    k, v, visible = all_reachable(sources, span, 0, 1)
-    k, v = k.transpose(1, 2), v.transpose(1, 2)  # (B, n_kv_head, keys, head_dim)
-    grouped = q[:, :, 0].unflatten(2, (k.size(1), -1)).movedim(3, 1)  # (S, group, B, n_kv_head, head_dim)
-    queries = torch.stack([query.float() * q.size(-1) ** -0.5 for stream in grouped for query in stream])
+    """For one position, as a sum for each query of a KV head. The compiler puts them in one pass over the cache.
 
-    scores = torch.stack([(query[:, :, None] * k).sum(dim=-1) for query in queries])  # (queries, B, n_kv_head, keys)
-    scores = scores + torch.where(visible, 0.0, -torch.inf)
-    weights = (scores - scores.amax(dim=-1, keepdim=True)).exp()
-    out = torch.stack([(row[..., None] * v).sum(dim=-2) for row in weights]) / weights.sum(dim=-1, keepdim=True)
+    The keys go in blocks, which threads can share out and which stay in the nearest cache.
+    """
+    k, v, visible = all_reachable(sources, span, 0, 1)
+    length = k.size(1)
+    slots = torch.arange((length + BLOCK - 1) // BLOCK * BLOCK, device=q.device).view(-1, BLOCK)
+    used = slots.clamp(max=length - 1).clamp(min=0)  # which spares a test for indices from the end
+    k, v = k.transpose(1, 2)[:, :, used], v.transpose(1, 2)[:, :, used]  # (B, n_kv_head, blocks, BLOCK, head_dim)
+    bias = as_bias(visible[:, :, used] & (slots < length), torch.float32)
+    grouped = q[:, :, 0].unflatten(2, (k.size(1), -1)).movedim(3, 1)  # (S, group, B, n_kv_head, head_dim)
+    queries = stored(grouped.float() * q.size(-1) ** -0.5).flatten(0, 1)
+
+    scores = torch.stack([(query[:, :, None, None] * k).sum(dim=-1) for query in queries]) + bias
+    weights = (scores - scores.amax(dim=(-2, -1), keepdim=True)).exp()  # (queries, B, n_kv_head, blocks, BLOCK)
+    out = torch.stack([(row[..., None] * v).sum(dim=-2) for row in weights]).sum(dim=-2)
+    out = out / weights.sum(dim=(-2, -1))[..., None]
     return out.view(grouped.shape).movedim(1, 3).reshape(q.shape).to(q.dtype)

@@ -30,6 +30,10 @@ def is_defined_in(namespace: object, files: set[str]) -> bool:
     return all(function.__code__.co_filename in files for function in functions)
 
 
+def has_hooks(model: nn.Module) -> bool:
+    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
 def why_no_twin(model: GPT) -> str | None:
     if not source.is_stock():
         return "the model's source has been edited"
@@ -39,8 +43,10 @@ def why_no_twin(model: GPT) -> str | None:
         kind = type(module)
         ours = kind.__module__ == GPT.__module__ and is_defined_in(kind, files)
         replaced = any(callable(getattr(kind, key, None)) for key in vars(module) if key[0] != "_")
-        if not (ours or kind in torch_own) or replaced or module._forward_hooks or module._forward_pre_hooks:
+        if not (ours or kind in torch_own) or replaced:
             return f"{name or 'the model'} has been changed at run time"
+    if has_hooks(model):
+        return "a hook has been added at run time"
     if model.config.qkv_bias or (model.config.free_pause and model.config.pause_window):
         return "they have no qkv_bias or pause_window"
     return None

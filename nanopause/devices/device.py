@@ -46,6 +46,8 @@ def open_device(name: str) -> torch.device:
                 f"there is no {device}: this node has {torch.cuda.device_count()} GPUs, so start fewer ranks"
             )
         torch.cuda.set_device(device)
+    elif kind == "cpu":
+        reuse_freed_pages()
     join_ranks(device)
     return device
 

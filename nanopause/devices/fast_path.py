@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nanopause.devices.device import has_bf16, open_device, reuse_freed_pages
-from nanopause.devices.fusion import gpu_options, keep_input
+from nanopause.devices.device import has_bf16, open_device
+from nanopause.devices.fusion import fusing_options, keep_input
 from nanopause.devices.kernel_checks import LOW_PRECISIONS, can_fix_weights, choose_attention, choose_matmul
 from nanopause.devices.precisions import Plain
 from nanopause.devices.step_weights import StepMatmul
@@ -73,8 +73,6 @@ class FastPath:
 
     def __init__(self, hardware: DeviceSettings, config: Config, training: bool = True) -> None:
         self.device, self.training = open_device(hardware.device), training
-        if self.device.type == "cpu":
-            reuse_freed_pages()
         self.precision, compile = choose_speed(self.device, hardware.precision, hardware.compile)
         self.dtype = torch.float32 if self.precision == "fp32" else torch.bfloat16
         self.compile = compile and compiler_works(self.device)
@@ -120,7 +118,7 @@ class FastPath:
         if self.compile:
             torch._dynamo.config.recompile_limit = 256  # kinds of block, times training and evaluation, times phases
             torch._dynamo.config.optimize_ddp = False  # it would cut a block's graph at every bucket
-            options = gpu_options() if self.device.type == "cuda" else None
+            options = fusing_options() if self.device.type == "cuda" else None
             for block in model.blocks:
                 if options and self.training and (norm := dict(block.named_children()).get("ffn_norm")):
                     norm.register_forward_pre_hook(keep_input)

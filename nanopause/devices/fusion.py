@@ -1,4 +1,4 @@
-"""What the compiler is told, so that a GPU's step moves few bytes outside its matmuls."""
+"""What the compiler is told, so that a step moves few bytes outside its matmuls."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nanopause.train_kernels import stored
 
 
-def gpu_options() -> dict[str, Any]:
+def fusing_options() -> dict[str, Any]:
     """Arithmetic is free beside memory, so a long expression is computed again rather than written out."""
     from torch._inductor import list_options  # which takes a second
 
