@@ -1,4 +1,4 @@
-# The comparison in docs/results.md: the demo's shape with a vocabulary of 8,192, 1.8M parameters, on 3.3M tokens.
+# The demo's shape with a vocabulary of 8,192, 1.8M parameters, on 3.3M tokens.
 data = "data/small"
 out = "out/cpu_2m"
 vocab_size = 8192  # for bench.py; in training the data sets it
