@@ -25,7 +25,10 @@ def compiled_call(on_gpu: bool) -> Callable[..., Any]:
     """One for all blocks of all models, so that like blocks share a graph."""
     torch._dynamo.config.recompile_limit = 256
     options = fusing_options() | {"size_asserts": False, "assert_indirect_indexing": False}
-    options |= {"coordinate_descent_tuning": True} if on_gpu else {"cpp.enable_floating_point_contract_flag": "fast"}
+    if on_gpu:  # a combo kernel is several independent ones in one launch
+        options |= {"coordinate_descent_tuning": True, "combo_kernels": True}
+    else:
+        options |= {"cpp.enable_floating_point_contract_flag": "fast"}
     return torch.compile(call, dynamic=False, options=options)
 
 
