@@ -19,7 +19,7 @@ from nanopause.errors import require
 
 X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-BAND = 32  # queries that share their keys in banded_attention
+BAND = 32  # the fewest queries that share their keys in banded_attention
 OPS = re.sub(r"\W", "_", f"nanopause_{__name__}")  # an exported model brings its own copy of this file
 
 
@@ -154,7 +154,7 @@ class Scores(torch.autograd.Function):
 def banded_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
     """All blocks of queries in one batched matmul, each with the keys of its window. On a CPU, SDPA is far slower."""
     ((k, v, window, _),) = sources
-    band = BAND if window <= q.size(2) // 2 else q.size(2)
+    band = q.size(2) if window > q.size(2) // 2 else math.gcd(q.size(2), BAND if window <= 128 else 2 * BAND)
     count = q.size(2) // band
     back = min(count - 1, math.ceil((window - 1) / band))
 

@@ -85,7 +85,7 @@ def test_banded_attention_is_the_definition(seed):
     assert kernel_checks.worst_error(*both, shapes, *FP32) < 1e-5
 
 
-@pytest.mark.parametrize(("length", "window"), [(64, 8), (128, 64), (96, 64), (64, 64), (256, 1000)])
+@pytest.mark.parametrize(("length", "window"), [(64, 8), (128, 64), (96, 64), (256, 1000), (320, 130), (288, 130)])
 @pytest.mark.parametrize("size", [1, 30])
 def test_banded_attention_in_bf16_does_not_round_its_scores(length, window, size):
     """Models without QK-norm have large scores, of which bf16 would keep too little for a softmax."""
