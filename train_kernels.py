@@ -42,7 +42,7 @@ class Keys(NamedTuple):
     k: Tensor  # (B, length, n_kv_head, head_dim)
     v: Tensor
     window: int
-    position: Tensor | None = None  # (length,); None when they belong to the queries' own tokens
+    position: Tensor | None = None  # (length,); None when they are in order, and end with the queries' own tokens'
 
 
 Matmul = Callable[[Tensor, Tensor], Tensor]  # x @ weight.T
@@ -67,7 +67,9 @@ def attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "sdpa")
         return q
     q = q.unflatten(3, (sources[0].k.size(2), -1))  # (S, B, T, n_kv_head, group, head_dim)
     if backend == "sdpa" or span.starts is None:
-        return (banded_attention if is_narrow(q, sources) else masked_attention)(q, sources, span).flatten(3, 4)
+        band = band_for(q, sources)
+        out = banded_attention(q, sources[0], span, band) if band else masked_attention(q, sources, span)
+        return out.flatten(3, 4)
     q = q.movedim(0, 3)  # (B, T, n_kv_head, S, group, head_dim)
     keys, values = [s.k.flatten(0, 1) for s in sources], [s.v.flatten(0, 1) for s in sources]
     packed = q.flatten(2, 4).flatten(0, 1)  # (B * T, heads, head_dim)
@@ -95,8 +97,11 @@ def reachable(source: Keys, span: Span, start: int, stop: int) -> tuple[Tensor, 
     """The keys and values that queries `start` to `stop` may reach, and the mask of those that each one reads."""
     k, v, window, at = source
     if at is None:
-        reach = slice(max(0, start - window + 1), stop)
-        k, v, at = k[:, reach], v[:, reach], span.position[reach]
+        at, earlier = span.position, k.size(1) - len(span.position)
+        if earlier:
+            at = torch.cat([at[0] + torch.arange(-earlier, 0, device=at.device), at])
+        reach = slice(max(0, earlier + start - window + 1), earlier + stop)
+        k, v, at = k[:, reach], v[:, reach], at[reach]
     position, first = span.position[start:stop, None], span.document_start[:, start:stop, None]
     return k, v, can_read(position, first, window, at)  # (B, queries, keys)
 
@@ -127,12 +132,14 @@ def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
 
-def is_narrow(q: Tensor, sources: list[Keys]) -> bool:
-    """Whether `banded_attention` serves. It keeps its scores, which only a short reach can afford."""
-    if not q.is_cpu or len(sources) > 1 or sources[0].position is not None or q.size(2) % BAND:
-        return False
-    window, length = sources[0].window, q.size(2)
-    return window <= min(256, length // 2) or (length <= 256 and q.dtype == torch.bfloat16)
+def band_for(q: Tensor, sources: list[Keys]) -> int | None:
+    """How many queries share their keys in `banded_attention`. It keeps its scores, so its reach must be short."""
+    (k, _, window, at), length = sources[0], q.size(2)
+    if not q.is_cpu or len(sources) > 1 or at is not None or k.size(1) != length or length % BAND:
+        return None
+    if window <= min(256, length // 2):
+        return math.gcd(length, BAND if window <= 128 else 2 * BAND)
+    return length if length <= 256 and q.dtype == torch.bfloat16 else None
 
 
 class Scores(torch.autograd.Function):
@@ -151,10 +158,9 @@ class Scores(torch.autograd.Function):
         return grad @ k, grad.mT @ q
 
 
-def banded_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
+def banded_attention(q: Tensor, source: Keys, span: Span, band: int) -> Tensor:
     """All blocks of queries in one batched matmul, each with the keys of its window. On a CPU, SDPA is far slower."""
-    ((k, v, window, _),) = sources
-    band = q.size(2) if window > q.size(2) // 2 else math.gcd(q.size(2), BAND if window <= 128 else 2 * BAND)
+    k, v, window, _ = source
     count = q.size(2) // band
     back = min(count - 1, math.ceil((window - 1) / band))
 

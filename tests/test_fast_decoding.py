@@ -182,7 +182,7 @@ def test_a_conversation_computes_only_what_is_new_and_survives_a_changed_past(ke
 
 class Captures(Decoder):
     def speed_up(self):
-        self.capture_fastest()
+        self.capture_fastest(self.model)
 
 
 def test_one_graph_serves_every_prompt_and_capturing_leaves_no_trace(monkeypatch):

@@ -78,7 +78,7 @@ def test_banded_attention_is_the_definition(seed):
     shapes = [(streams, rows, length, 2 * group, 8), *[(rows, length, 2, 8)] * 2]
 
     def through(attend, q, k, v):
-        assert train_kernels.is_narrow(q, [train_kernels.Keys(k, v, window)])
+        assert train_kernels.band_for(q, [train_kernels.Keys(k, v, window)])
         return attend(q, [train_kernels.Keys(k, v, window)], batches.documents(opens, CPU))
 
     both = [partial(through, attend) for attend in (train_kernels.attention, kernel_checks.plain_attention)]
@@ -92,7 +92,7 @@ def test_banded_attention_in_bf16_does_not_round_its_scores(length, window, size
     torch.manual_seed(0)
     q, (k, v) = torch.randn(2, 2, length, 4, 8).bfloat16(), torch.randn(2, 2, length, 2, 8).bfloat16()
     k, span = k + size, batches.documents(torch.rand(2, length) < 0.03, CPU)
-    assert train_kernels.is_narrow(q, [train_kernels.Keys(k, v, window)])
+    assert train_kernels.band_for(q, [train_kernels.Keys(k, v, window)])
     results = []
     for attend, dtype in [(train_kernels.attention, torch.bfloat16), (kernel_checks.plain_attention, torch.float32)]:
         ours = [x.to(dtype).detach().requires_grad_() for x in (q, k, v)]

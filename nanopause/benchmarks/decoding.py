@@ -22,6 +22,7 @@ from nanopause.errors import UserError, say
 from nanopause.model import GPT, Config
 
 Times = tuple[float, float]  # the seconds of a prefill and of a step
+Ways = dict[str, list[Callable[[], Times]]]  # to run each form: llama.cpp has two
 
 
 def copy_bandwidth(device: torch.device) -> float:
@@ -50,6 +51,19 @@ def theirs(model: Any, prompts: list[list[int]], new_tokens: int, compiled: bool
 
     long, short = generate(new_tokens + 1), generate(1)
     return short, (long - short) / new_tokens
+
+
+def in_turns(ways: Ways, rounds: int) -> dict[str, list[list[float]]]:
+    """Each form's prefills and steps, each in the way whose median is least.
+
+    They take turns, so that a drifting clock or a busy machine touches them alike. One round warms up.
+    """
+    found = [{name: [call() for call in calls] for name, calls in ways.items()} for _ in range(rounds + 1)][1:]
+
+    def fastest(name: str, part: int) -> list[float]:
+        return min(([times[name][way][part] for times in found] for way in range(len(ways[name]))), key=median)
+
+    return {name: [fastest(name, 0), fastest(name, 1)] for name in ways}
 
 
 class Form(NamedTuple):
@@ -94,29 +108,26 @@ def bench_decode(config: Config, hardware: DeviceSettings, options: Options) -> 
     def measure(batch: int, context: int, cleanup: ExitStack) -> Iterator[Row]:
         prompts = torch.randint(1, config.vocab_size, (batch, context)).tolist()
         decoders = {name: decoder_for(name, batch, context) for name in names if name in forms}
-        calls: dict[str, Callable[[], Times]] = {name: partial(ours, decoders[name], prompts) for name in decoders}
+        ways: Ways = {name: [partial(ours, decoders[name], prompts)] for name in decoders}
         for name in [name for name in names if name in peers]:
             try:
                 if name == "transformers":
                     model = qwen3(config, device, False, context + count + 1).to(dtype).eval()
-                    calls[name] = partial(theirs, model, prompts, count, compile and device.type == "cuda")
+                    ways[name] = [partial(theirs, model, prompts, count, compile and device.type == "cuda")]
                 else:
                     peer = cleanup.enter_context(closing(LlamaCpp(config, name.split()[1], batch, context + count)))
-                    calls[name] = partial(peer.times, prompts, count)
+                    ways[name] = [partial(peer.times, way, prompts, count) for way in peer.contexts]
             except UserError as absent:
                 yield dict(form=name, batch=batch, context=context, result=f"skipped: {absent}")
-        # The forms take turns, so that a drifting clock or a busy machine touches them alike. One round warms up.
-        rounds = [{name: call() for name, call in calls.items()} for _ in range(options.rounds + 1)][1:]
+        seconds = in_turns(ways, options.rounds)
 
         def ratio(name: str, other: str, part: int) -> float | None:
-            return (
-                median(times[name][part] / times[other][part] for times in rounds)
-                if name in calls and other in calls
-                else None
-            )
+            if name not in ways or other not in ways:
+                return None
+            return median(a / b for a, b in zip(seconds[name][part], seconds[other][part], strict=True))
 
-        for name in calls:
-            prefill, step = (median(times[name][part] for times in rounds) for part in (0, 1))
+        for name in ways:
+            prefill, step = map(median, seconds[name])
             row: Row = dict(form=name, batch=batch, context=context, ms=1e3 * step)
             row["prefill_tokens_per_s"] = batch * context / prefill
             if decoder := decoders.get(name):

@@ -86,19 +86,15 @@ class LlamaCpp:
             raise RuntimeError("llama_decode failed")
         self.api.llama_synchronize(context)
 
-    def times(self, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
-        """The seconds of a prefill and of a step, each in the faster way. Unlike ours, its step does not sample."""
-        prefills, steps = [], []
-        for context in self.contexts:
-            self.api.llama_memory_clear(self.api.llama_get_memory(context), False)
-            start = time.perf_counter()
-            self.feed(context, prompts, 0)
-            middle = time.perf_counter()
-            for step in range(new_tokens):
-                self.feed(context, [[1]] * len(prompts), len(prompts[0]) + step)
-            prefills.append(middle - start)
-            steps.append((time.perf_counter() - middle) / new_tokens)
-        return min(prefills), min(steps)
+    def times(self, context: Any, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+        """The seconds of a prefill and of a step. Unlike ours, its step does not sample."""
+        self.api.llama_memory_clear(self.api.llama_get_memory(context), False)
+        start = time.perf_counter()
+        self.feed(context, prompts, 0)
+        middle = time.perf_counter()
+        for step in range(new_tokens):
+            self.feed(context, [[1]] * len(prompts), len(prompts[0]) + step)
+        return middle - start, (time.perf_counter() - middle) / new_tokens
 
     def close(self) -> None:
         for context in self.contexts:

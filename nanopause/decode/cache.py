@@ -25,26 +25,27 @@ class Ring:
     v: Tensor
     window: int
     held: Tensor  # the positions in the slots that are in use, once the tokens in hand are written
+    past: int = 0  # how many tokens came before those
 
     def update(self, new: Keys, span: Span) -> Keys:
         """Write new keys and values, and return all that their queries can read."""
         if new.k.size(1) == 1:
             self.write(new, span.position)
-            return self.read(self.held)
+            return self.read()
         # A chunk overwrites keys that its own first queries need, so those are copied out first.
         size = self.k.size(2)
-        earlier = size if len(self.held) == size else len(self.held) - new.k.size(1)
-        held = positions_held(span.position[0] - 1, earlier, size)
-        old = self.read(held)
-        k, v = torch.cat([old.k, new.k], dim=1), torch.cat([old.v, new.v], dim=1)
+        earlier = min(self.past, size)
+        slots = (span.position[0] + torch.arange(-earlier, 0, device=self.k.device)) % size
+        k = torch.cat([self.k[:, :, slots].transpose(1, 2), new.k], dim=1)
+        v = torch.cat([self.v[:, :, slots].transpose(1, 2), new.v], dim=1)
         self.write(new, span.position)
-        return Keys(k, v, self.window, torch.cat([held, span.position]))
+        return Keys(k, v, self.window)
 
-    def read(self, held: Tensor) -> Keys:
+    def read(self) -> Keys:
         # The compiler makes no copy for an index. A slice would have it compile again when the ring is full.
-        slots = held.size(0)
-        used = torch.arange(slots, device=held.device) if torch.compiler.is_compiling() else slice(slots)
-        return Keys(self.k[:, :, used].transpose(1, 2), self.v[:, :, used].transpose(1, 2), self.window, held)
+        slots = self.held.size(0)
+        used = torch.arange(slots, device=self.k.device) if torch.compiler.is_compiling() else slice(slots)
+        return Keys(self.k[:, :, used].transpose(1, 2), self.v[:, :, used].transpose(1, 2), self.window, self.held)
 
     def write(self, new: Keys, position: Tensor) -> None:
         size = self.k.size(2)
@@ -106,7 +107,7 @@ class Cache:
         sizes = {ring.k.size(2) for ring in chain(*self.layers)}
         held = {size: positions_held(position[-1], min(self.length, size), size) for size in sizes}
         for ring in chain(*self.layers):
-            ring.held = held[ring.k.size(2)]
+            ring.held, ring.past = held[ring.k.size(2)], self.length - count
         return Span(position, self.padding * (position >= self.padding))  # padding is a document of its own
 
     def broadcast(self, one: "Cache") -> None:

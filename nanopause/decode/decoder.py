@@ -64,7 +64,6 @@ class Decoder:
     def reuse(self, model: GPT, tokenizer: Tokenizer, batch: int, capacity: int, sampling: Sampling) -> None:
         """Get ready for another call, keeping whatever still serves."""
         self.model, self.sampling = shallow_copy(model).eval(), sampling
-        self.stepper, self.compiled = self.model, False
         self.draw: Draw = draw
         if tokenizer is not self.tokenizer:
             self.tokenizer = tokenizer  # type: ignore[assignment]
@@ -77,6 +76,7 @@ class Decoder:
         self.capacity = max(self.capacity, capacity)
         self.cache.reserve(self.capacity)
         self.fed: list[int] = []  # the first row's tokens that are in the cache
+        self.slow_down()
 
     @torch.no_grad()
     def prefill(self, prompts: list[list[int]]) -> None:
@@ -138,22 +138,26 @@ class Decoder:
         large = sum(p.numel() for p in self.model.parameters()) >= WORTH_PACKING
         return large and (bool(self.fast) or self.sampling.max_new_tokens >= REPAYS_PACKING)
 
+    def slow_down(self) -> None:
+        """Take the model as it is, for a call's first token."""
+        self.compiled, self.forward = False, self.forward_of(self.model)
+
     @torch.no_grad()
     def speed_up(self) -> None:
         """Choose the step for the rest of this call."""
         self.compiled = self.wants_compiling()
         copies = self.copies if self.quantize or self.wants_packing() else None
-        self.stepper = with_thin_leaves(self.model, copies, self.compiled) if copies or self.compiled else self.model
-        self.forward = self.forward_of(self.stepper)
+        stepper = with_thin_leaves(self.model, copies, self.compiled) if copies or self.compiled else self.model
+        self.forward = self.forward_of(stepper)
         if self.device.type == "cuda" and self.fast is not False:
-            self.capture_fastest()
+            self.capture_fastest(stepper)
         elif self.device.type == "cpu" and self.compiled and not has_hooks(self.model):
             self.forward = Replayed(self.forward, self.cache, self.token, self.capacity)
 
     def step_error(self, stepper: GPT) -> float:
         return relative_error(*(self.logits(model, copy.deepcopy(self.cache)) for model in (stepper, self.model)))
 
-    def capture_fastest(self) -> None:
+    def capture_fastest(self, stepper: GPT) -> None:
         """None of these kernels is used before it has agreed with the plain step on this GPU."""
         tensors = [*self.model.parameters(), *self.model.buffers(), self.token, self.silent]
         tensors += [ring.k for layer in self.cache.layers for ring in layer]
@@ -163,8 +167,8 @@ class Decoder:
             return
         self.graph, self.captured = None, depends_on
 
-        candidates = [self.stepper]
-        if self.compiled and (reason := failure(partial(self.step_error, self.stepper), 0.1)):
+        candidates = [stepper]
+        if self.compiled and (reason := failure(partial(self.step_error, stepper), 0.1)):
             say(f"decoding without compiling: {reason}")
             candidates = [with_thin_leaves(self.model, self.copies if self.quantize else None, False)]
         if find_spec("triton"):
@@ -191,7 +195,8 @@ class Decoder:
     def steps(self) -> Iterator[tuple[list[int], list[float]]]:
         """Each step's tokens and their log-probabilities. A GPU runs a few steps ahead of what has been handed out."""
         queued: deque[tuple[Tensor, Tensor, torch.cuda.Event | None]] = deque()
-        newest, self.compiled, self.forward = self.token[0].tolist(), False, self.forward_of(self.model)
+        newest = self.token[0].tolist()
+        self.slow_down()
         for index in range(self.sampling.max_new_tokens):
             if index == 1:
                 self.speed_up()

@@ -28,7 +28,7 @@ def compiled_call(on_gpu: bool) -> Callable[..., Any]:
     if on_gpu:  # a combo kernel is several independent ones in one launch
         options |= {"coordinate_descent_tuning": True, "combo_kernels": True}
     else:
-        options |= {"cpp.enable_floating_point_contract_flag": "fast"}
+        options |= {"cpp.enable_floating_point_contract_flag": "fast", "cpp.max_horizontal_fusion_size": 32}
     return torch.compile(call, dynamic=False, options=options)
 
 
@@ -44,8 +44,8 @@ def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool) -> GPT:
         stepper.matmul = copies.leaf("embed", stepper.embed.weight, compile)
     if compile:
         compiled = compiled_call(stepper.embed.weight.is_cuda)
-        for block in stepper.blocks:
-            block._compiled_call_impl = partial(compiled, block._call_impl)
+        for module in (*stepper.blocks, stepper.norm):
+            module._compiled_call_impl = partial(compiled, module._call_impl)
         stepper.logits = partial(compiled, stepper.logits)  # type: ignore[method-assign]
     return stepper
 

@@ -1,5 +1,6 @@
 """Leaves for a decode step, whose few rows make its time the reading of weights and cache. Each reads them once."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
@@ -8,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanopause.train_kernels import Keys, Matmul, Span, all_reachable, as_bias, linear, stored
+from nanopause.train_kernels import AVX512, Keys, Matmul, Span, all_reachable, as_bias, linear, stored
 
-BLOCK = 32  # keys
+SUMS_AT_ONCE = 24 if AVX512 else 12  # three quarters of a CPU's vector registers
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
 
@@ -48,10 +49,11 @@ def reduced(x: Tensor, weight: Tensor) -> Tensor:
     return aligned(x, weight)
 
 
-def in_pieces(weight: Tensor, count: int) -> Tensor:
-    """For `sums`, if each piece can be of whole vectors."""
-    whole = weight.is_cpu and weight.size(1) % (16 * count) == 0
-    return torch.stack(weight.chunk(count, dim=1)) if whole else weight[None]
+def in_pieces(weight: Tensor, most: int) -> Tensor:
+    """For `sums`: as many pieces as leave each a whole number of 64-byte vectors wide."""
+    vectors, spare = divmod(weight[0].nbytes, 64)
+    count = math.gcd(vectors, most) if weight.is_cpu and not spare else 1
+    return torch.stack(weight.chunk(count, dim=1))
 
 
 class Fp16:
@@ -141,16 +143,20 @@ def thin_attention(q: Tensor, sources: list[Keys], span: Span, backend: str = ""
     The keys go in blocks, which threads can share out and which stay in the nearest cache.
     """
     k, v, visible = all_reachable(sources, span, 0, 1)
-    length = k.size(1)
-    slots = torch.arange((length + BLOCK - 1) // BLOCK * BLOCK, device=q.device).view(-1, BLOCK)
+    length, block = k.size(1), 64 if q.is_cpu else 32
+    slots = torch.arange((length + block - 1) // block * block, device=q.device).view(-1, block)
     used = slots.clamp(max=length - 1).clamp(min=0)  # which spares a test for indices from the end
-    k, v = k.transpose(1, 2)[:, :, used], v.transpose(1, 2)[:, :, used]  # (B, n_kv_head, blocks, BLOCK, head_dim)
+    k, v = k.transpose(1, 2)[:, :, used], v.transpose(1, 2)[:, :, used]  # (B, n_kv_head, blocks, block, head_dim)
     bias = as_bias(visible[:, :, used] & (slots < length), torch.float32)
     grouped = q[:, :, 0].unflatten(2, (k.size(1), -1)).movedim(3, 1)  # (S, group, B, n_kv_head, head_dim)
     queries = stored(grouped.float() * q.size(-1) ** -0.5).flatten(0, 1)
 
     scores = torch.stack([(query[:, :, None, None] * k).sum(dim=-1) for query in queries]) + bias
-    weights = (scores - scores.amax(dim=(-2, -1), keepdim=True)).exp()  # (queries, B, n_kv_head, blocks, BLOCK)
-    out = torch.stack([(row[..., None] * v).sum(dim=-2) for row in weights]).sum(dim=-2)
+    weights = (scores - scores.amax(dim=(-2, -1), keepdim=True)).exp()  # (queries, B, n_kv_head, blocks, block)
+    # A sum on a CPU walks down one vector's width of the values. With several side by side, it reads memory in order.
+    fitting = [count for count in (2, 4) if count * len(queries) <= SUMS_AT_ONCE and v.size(-1) % (16 * count) == 0]
+    columns = v.chunk(max(fitting) if fitting and q.is_cpu else 1, dim=-1)
+    out = torch.stack([(row[..., None] * some).sum(dim=-2) for row in weights for some in columns]).sum(dim=-2)
+    out = out.unflatten(0, (len(queries), -1)).movedim(1, -2).flatten(-2)
     out = out / weights.sum(dim=(-2, -1))[..., None]
-    return out.view(grouped.shape).movedim(1, 3).reshape(q.shape).to(q.dtype)
+    return out.reshape(grouped.shape).movedim(1, 3).reshape(q.shape).to(q.dtype)

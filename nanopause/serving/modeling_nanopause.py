@@ -33,8 +33,7 @@ class CacheView:
         found, stop = [], self.past + len(span.position)
         for stream, keys in enumerate(new):
             start = max(0, self.past - keys.window + 1)
-            position = torch.arange(start, stop, device=keys.k.device)
-            found.append(Keys(k[stream][:, start:stop], v[stream][:, start:stop], keys.window, position))
+            found.append(Keys(k[stream][:, start:stop], v[stream][:, start:stop], keys.window))
         return found
 
 
