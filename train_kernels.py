@@ -8,12 +8,14 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from nanopause.errors import require
 
@@ -117,19 +119,35 @@ def all_reachable(sources: list[Keys], span: Span, start: int, stop: int) -> tup
 
 
 def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
-    """SDPA under a mask, a block of queries at a time, so that keys out of the block's reach cost nothing."""
+    """A block of queries at a time, under a mask, so that keys out of the block's reach cost nothing."""
+    attend, size = fused_attention, 128 if q.is_cpu else 512
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and q.size(2) <= 1024:
+        # SDPA's backward pass is slow there. This one makes its scores again, and more blocks would compile slowly.
+        attend, size = partial(checkpoint, explicit_attention, use_reentrant=False), 256
     outputs, stop = [], 0
-    for block in q.split(128 if q.is_cpu else 512, dim=2):
+    for block in q.split(size, dim=2):
         start, stop = stop, stop + block.size(2)
         k, v, visible = all_reachable(sources, span, start, stop)
-        # A KV head's queries go in as extra rows. Every SDPA kernel takes that, and reads the keys once for them all.
+        # A KV head's queries go in as extra rows, so that its keys are read once for them all.
         rows = block.permute(1, 3, 0, 4, 2, 5)  # (B, n_kv_head, S, group, block, head_dim)
-        mask = as_bias(visible, q.dtype).repeat(1, rows.size(2) * rows.size(3), 1)[:, None]
-        # Left to itself Hopper takes cuDNN, which builds a plan for each new shape.
-        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if q.is_cuda else nullcontext():
-            out = F.scaled_dot_product_attention(rows.flatten(2, 4), k.transpose(1, 2), v.transpose(1, 2), mask)
+        out = attend(rows.flatten(2, 4), k.transpose(1, 2), v.transpose(1, 2), visible[:, None])
         outputs.append(out.unflatten(2, rows.shape[2:5]).permute(2, 0, 4, 1, 3, 5))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
+
+
+def fused_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """`rows` are several heads' queries, end to end, and `visible` is one head's mask."""
+    mask = as_bias(visible, rows.dtype).repeat(1, 1, rows.size(2) // visible.size(2), 1)
+    # Left to itself Hopper takes cuDNN, which builds a plan for each new shape.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if rows.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(rows, k, v, mask)
+
+
+def explicit_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """The same as two matmuls and a softmax."""
+    scores = Scores.apply(rows, k).unflatten(-2, (-1, visible.size(-2))) * rows.size(-1) ** -0.5
+    weights = (scores + as_bias(visible, scores.dtype).unsqueeze(-3)).softmax(dim=-1)
+    return weights.to(v.dtype).flatten(-3, -2) @ v
 
 
 def band_for(q: Tensor, sources: list[Keys]) -> int | None:
@@ -142,12 +160,28 @@ def band_for(q: Tensor, sources: list[Keys]) -> int | None:
     return length if length <= 256 and q.dtype == torch.bfloat16 else None
 
 
+@torch.library.custom_op(f"{OPS}::product_of_bf16", mutates_args=())
+def product_of_bf16(q: Tensor, k: Tensor) -> Tensor:
+    """q @ k.T of fp32 tensors that hold bf16 values. Told so, torch takes oneDNN, at twice MKL's rate on AMD."""
+    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        return q @ k.mT
+    finally:
+        setting.fp32_precision = before
+
+
+product_of_bf16.register_fake(lambda q, k: q @ k.mT)
+
+
 class Scores(torch.autograd.Function):
     """q @ k.T in fp32, since the softmax magnifies a score's rounding. Its gradients need no more bits than q has."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
         ctx.save_for_backward(q, k)
+        if q.dtype == torch.bfloat16:
+            return product_of_bf16(q.float(), k.float())
         exact = torch.promote_types(q.dtype, torch.float32)
         return q.to(exact) @ k.to(exact).mT
 
@@ -168,12 +202,11 @@ def banded_attention(q: Tensor, source: Keys, span: Span, band: int) -> Tensor:
         blocks = F.pad(x, (0, 0, back * band, 0), value=padding).unflatten(-2, (-1, band))
         return torch.cat([blocks[..., i : i + count, :, :] for i in range(back + 1)], dim=-2)
 
-    position, first = span.position.view(count, band, 1), span.document_start.reshape(-1, 1, count, 1, band, 1)
-    visible = can_read(position[:, None], first, window, with_earlier(span.position[:, None], -1).mT[:, None])
+    position, first = span.position.view(count, band, 1), span.document_start.reshape(-1, 1, count, band, 1)
+    visible = can_read(position, first, window, with_earlier(span.position[:, None], -1).mT)
     rows = q.unflatten(2, (count, band)).permute(1, 4, 2, 0, 5, 3, 6)  # (B, n_kv_head, count, S, group, band, head_dim)
-    scores = Scores.apply(rows.flatten(3, 5), with_earlier(k.transpose(1, 2))).unflatten(3, (-1, band))
-    weights = (scores * q.size(-1) ** -0.5 + as_bias(visible, scores.dtype)).softmax(dim=-1).to(v.dtype)
-    out = weights.flatten(3, 4) @ with_earlier(v.transpose(1, 2))
+    k, v = with_earlier(k.transpose(1, 2)), with_earlier(v.transpose(1, 2))
+    out = explicit_attention(rows.flatten(3, 5), k, v, visible)
     return out.view(rows.shape).permute(3, 0, 2, 5, 1, 4, 6).flatten(2, 3)
 
 
@@ -302,7 +335,8 @@ class OneDnnLinear(torch.autograd.Function):
 def in_chunks(predictions: Tensor, targets: Tensor, vocab_size: int) -> Iterable[tuple[Tensor, Tensor]]:
     """So that the whole logits never exist. A GPU wants few, large matmuls, and a CPU wants to stay in its cache."""
     logits_at_once = 2**21 if predictions.is_cpu else 2**29
-    rows = 2 ** max(8, (logits_at_once // vocab_size).bit_length() - 1)
+    fewest = max(256, 2 * predictions.size(-1))  # or adding up the head's gradients would cost more than the logits
+    rows = 2 ** (max(fewest, logits_at_once // vocab_size).bit_length() - 1)
     return zip(predictions.detach().flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
 
 

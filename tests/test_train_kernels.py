@@ -85,14 +85,18 @@ def test_banded_attention_is_the_definition(seed):
     assert kernel_checks.worst_error(*both, shapes, *FP32) < 1e-5
 
 
-@pytest.mark.parametrize(("length", "window"), [(64, 8), (128, 64), (96, 64), (256, 1000), (320, 130), (288, 130)])
+BANDED = [(64, 8), (128, 64), (96, 64), (256, 1000), (320, 130), (288, 130)]
+IN_BLOCKS = [(33, 8), (600, 300), (544, 999)]
+
+
+@pytest.mark.parametrize(("length", "window"), BANDED + IN_BLOCKS)
 @pytest.mark.parametrize("size", [1, 30])
-def test_banded_attention_in_bf16_does_not_round_its_scores(length, window, size):
+def test_explicit_attention_in_bf16_does_not_round_its_scores(length, window, size):
     """Models without QK-norm have large scores, of which bf16 would keep too little for a softmax."""
     torch.manual_seed(0)
     q, (k, v) = torch.randn(2, 2, length, 4, 8).bfloat16(), torch.randn(2, 2, length, 2, 8).bfloat16()
     k, span = k + size, batches.documents(torch.rand(2, length) < 0.03, CPU)
-    assert train_kernels.band_for(q, [train_kernels.Keys(k, v, window)])
+    assert bool(train_kernels.band_for(q, [train_kernels.Keys(k, v, window)])) == ((length, window) in BANDED)
     results = []
     for attend, dtype in [(train_kernels.attention, torch.bfloat16), (kernel_checks.plain_attention, torch.float32)]:
         ours = [x.to(dtype).detach().requires_grad_() for x in (q, k, v)]
@@ -100,6 +104,32 @@ def test_banded_attention_in_bf16_does_not_round_its_scores(length, window, size
         results.append([out, *torch.autograd.grad(out, ours[1:], q.to(dtype))])
     for ours, right in zip(*results, strict=True):
         assert (ours - right).norm() < 0.01 * right.norm()
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+def test_training_in_bf16_keeps_no_scores_of_a_long_reach():
+    q, k = torch.randn(1, 1, 512, 2, 8).bfloat16().requires_grad_(), torch.randn(1, 512, 1, 8).bfloat16()
+    span, kept = batches.documents(torch.zeros(1, 512, dtype=torch.bool), CPU), []
+
+    def keep(x):
+        kept.append(x.nbytes)
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        train_kernels.attention(q, [train_kernels.Keys(k, k, 512)], span)
+    assert 0 < sum(kept) < 512 * 512 * 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_chunk_reads_the_keys_before_its_own(seed):
+    rng = random.Random(seed)
+    length, earlier, window = rng.choice([2, 32, 150, 290]), rng.choice([1, 32, 170]), rng.choice([1, 16, 140, 999])
+    torch.manual_seed(seed)
+    q, (k, v) = torch.randn(2, 2, earlier + length, 4, 8), torch.randn(2, 2, earlier + length, 2, 8)
+    span, keys = batches.documents(torch.rand(2, earlier + length) < 0.01, CPU), [train_kernels.Keys(k, v, window)]
+    chunk = train_kernels.Span(span.position[earlier:], span.document_start[:, earlier:])
+    expected = kernel_checks.plain_attention(q, keys, span)[:, :, earlier:]
+    torch.testing.assert_close(train_kernels.attention(q[:, :, earlier:], keys, chunk), expected)
 
 
 def test_auto_takes_the_fastest_back_end_that_is_right(flash, monkeypatch, capsys):
