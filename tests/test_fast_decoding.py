@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.decode import Decoder, Sampling, decoder, generation, replay, stepper, thin
+from nanopause.train_kernels import Keys, Span, attention
 from sample import generate, load
 
 BYTES = get_tokenizer("bytes")
@@ -139,6 +140,23 @@ def test_fp32_by_name_is_never_packed(tmp_path):
         assert (worst_error(model, generate(model, BYTES, "a", max_new_tokens=20)) < 1e-4) == (precision == "fp32")
 
 
+def test_the_copies_follow_the_batch(compilations):
+    model = in_fp16(random_model(**WIDE | VARIANTS["pause"]))
+    for prompts, width in ((PROMPTS * 2, 32), (PROMPTS, 1)):
+        assert worst_error(model, generate(model, BYTES, prompts, compile=True, max_new_tokens=9)) < 1e-4
+        assert generation.IDLE[model].copies.made["blocks.0.attn.q"][1].parts[0].size(-1) == width
+
+
+@pytest.mark.parametrize(("streams", "group", "head_dim"), [(1, 1, 64), (2, 3, 64), (2, 2, 32), (1, 2, 96), (2, 7, 24)])
+@pytest.mark.parametrize("length", [1, 64, 130])
+def test_thin_attention_is_the_plain_one(streams, group, head_dim, length):
+    torch.manual_seed(length)
+    q, (k, v) = torch.randn(streams, 2, 1, 2 * group, head_dim), torch.randn(2, 2, length, 2, head_dim)
+    keys = [Keys(k, v, 100, torch.randperm(length))]
+    span = Span(torch.tensor([length - 1]), torch.tensor([[0], [length // 2]]))
+    torch.testing.assert_close(thin.thin_attention(q, keys, span), attention(q, keys, span))
+
+
 def test_int8_is_near(compilations):
     model = random_model(**WIDE | VARIANTS["pause"])
     assert 1e-3 < worst_error(model, generate(model, BYTES, PROMPTS, quantize="int8", max_new_tokens=30)) < 0.2
@@ -150,15 +168,15 @@ def test_without_fbgemm_the_plain_product_serves(monkeypatch):
     assert worst_error(model, generate(model, BYTES, PROMPTS, max_new_tokens=9)) < 1e-4
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 6, 8])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 6, 8, 9, 11, 16])
 @pytest.mark.parametrize(("size", "width"), [(96, 40), (97, 128), (99, 32)])
 def test_the_smaller_copies_take_any_shape_and_int8_any_scale(rows, size, width):
     torch.manual_seed(rows)
     weight, x = torch.randn(size, width), torch.randn(rows, 1, width)
-    torch.testing.assert_close(thin.Fp16(weight)(x), x @ weight.half().float().T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(thin.Fp16(weight, rows >= 8)(x), x @ weight.half().float().T, atol=1e-4, rtol=0)
     weight[:, 3] *= 1000
     x[..., 3] /= 1000
-    assert (thin.Int8(weight)(x) - x @ weight.T).norm() < 0.01 * (x @ weight.T).norm()
+    assert (thin.Int8(weight, rows >= 8)(x) - x @ weight.T).norm() < 0.01 * (x @ weight.T).norm()
 
 
 @pytest.mark.parametrize("keys", [dict(window=500, seq_len=500), {}], ids=["whole", "wrapped"])

@@ -147,7 +147,9 @@ class Decoder:
         """Choose the step for the rest of this call."""
         self.compiled = self.wants_compiling()
         copies = self.copies if self.quantize or self.wants_packing() else None
-        stepper = with_thin_leaves(self.model, copies, self.compiled) if copies or self.compiled else self.model
+        stepper = self.model
+        if copies or self.compiled:
+            stepper = with_thin_leaves(self.model, copies, self.compiled, len(self.token))
         self.forward = self.forward_of(stepper)
         if self.device.type == "cuda" and self.fast is not False:
             self.capture_fastest(stepper)

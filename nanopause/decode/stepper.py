@@ -32,16 +32,17 @@ def compiled_call(on_gpu: bool) -> Callable[..., Any]:
     return torch.compile(call, dynamic=False, options=options)
 
 
-def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool) -> GPT:
+def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool, batch: int = 1) -> GPT:
     stepper = shallow_copy(model)
+    streams = 2 if model.config.free_pause and not model.config.state_layers else 1
     adopt_linears(stepper)
     for name, module in stepper.named_modules():
         if isinstance(module, Linear):
-            module.matmul = copies.leaf(name, module.weight, compile) if copies else reduced
+            module.matmul = copies.leaf(name, module.weight, compile, streams * batch) if copies else reduced
         elif isinstance(module, Attention) and compile:
             module.attend = thin_attention
     if copies and not stepper.head:
-        stepper.matmul = copies.leaf("embed", stepper.embed.weight, compile)
+        stepper.matmul = copies.leaf("embed", stepper.embed.weight, compile, batch)
     if compile:
         compiled = compiled_call(stepper.embed.weight.is_cuda)
         for module in (*stepper.blocks, stepper.norm):

@@ -27,17 +27,33 @@ def sums(x: Tensor, parts: list[Tensor]) -> Tensor:
     """x @ cat(parts).T as several sums of one shape, which the compiler makes in one pass over the weights.
 
     So two streams cost what one does, and the product joins the kernels around it. Uncompiled, it is slow.
-    A part is (pieces, rows, cols / pieces): a core reads memory faster from several places at once.
+    The parts are as `laid_out` gives them.
     """
     rows = stored(x.reshape(-1, x.size(-1)).float())
-    together = next(count for count in (8, 4, 2, 1) if len(rows) % count == 0 and count * len(parts) <= 8)
+    together = next(count for count in range(8 // len(parts), 0, -1) if len(rows) % count == 0)
 
     def product(some_rows: Tensor, part: Tensor) -> Tensor:
-        terms = (piece[:, None].float() * cols for piece, cols in zip(part, some_rows.chunk(len(part), 1), strict=True))
-        return reduce(torch.add, terms).sum(dim=-1)
+        pieces = zip(part, some_rows.chunk(len(part), dim=1), strict=True)
+        terms = (piece[:, None].float() * cols[..., None] for piece, cols in pieces)
+        return reduce(torch.add, terms).sum(dim=-2)  # (panels, some rows, width)
 
-    results = [product(some_rows, part) for some_rows in rows.chunk(together) for part in parts]
-    return torch.cat(results).view(together, -1, len(rows) // together).mT.reshape(*x.shape[:-1], -1)
+    results = torch.stack([product(some_rows, part) for some_rows in rows.chunk(together) for part in parts])
+    return results.unflatten(0, (together, -1)).movedim(3, 1).reshape(*x.shape[:-1], -1)
+
+
+def laid_out(weight: Tensor, many_rows: bool, streams: int) -> list[Tensor]:
+    """`weight` as parts of (pieces, panels, cols / pieces, width). A panel is `width` of its rows, side by side.
+
+    For few rows of x, pieces let a core read memory in up to `streams` places at once, which is faster.
+    For many, arithmetic is the limit, and with panels as wide as a vector no sum has to run across one.
+    """
+    width = 64 // weight.element_size()
+    if weight.is_cpu and many_rows:
+        count = max(1, streams // 2)
+        padded = F.pad(weight, (0, 0, 0, -len(weight) % (count * width)))
+        return list(padded.view(count, 1, -1, width, weight.size(1)).mT.contiguous())
+    count = math.gcd(weight.size(1) // width, streams) if weight.is_cpu and weight.size(1) % width == 0 else 1
+    return [torch.stack(weight.chunk(count, dim=1))[..., None]]
 
 
 def reduced(x: Tensor, weight: Tensor) -> Tensor:
@@ -45,39 +61,32 @@ def reduced(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cuda:
         return linear(x, weight)
     if x.numel() <= 4 * x.size(-1) and torch.compiler.is_compiling():
-        return sums(x, [weight[None]]).to(x.dtype)
+        return sums(x, [weight[None, ..., None]]).to(x.dtype)
     return aligned(x, weight)
-
-
-def in_pieces(weight: Tensor, most: int) -> Tensor:
-    """For `sums`: as many pieces as leave each a whole number of 64-byte vectors wide."""
-    vectors, spare = divmod(weight[0].nbytes, 64)
-    count = math.gcd(vectors, most) if weight.is_cpu and not spare else 1
-    return torch.stack(weight.chunk(count, dim=1))
 
 
 class Fp16:
     """A copy in 16 bits, multiplied in fp32, for the compiled step."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self.pieces = in_pieces(weight.half(), 4)
+    def __init__(self, weight: Tensor, many_rows: bool = False) -> None:
+        self.parts, self.size = laid_out(weight.half(), many_rows, 4), len(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return sums(x, [self.pieces]).to(x.dtype)
+        return sums(x, self.parts)[..., : self.size].to(x.dtype)
 
 
 class Int8:
     """A copy in 8 bits, with a scale for each column and for each row. The activations are not rounded."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, many_rows: bool = False) -> None:
         weight = weight.float()
         self.columns = weight.square().mean(dim=0).sqrt().clamp(min=1e-12)  # so that no column sets the rows' scales
         weight = weight / self.columns
         self.rows = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
         integers = (weight / self.rows[:, None]).round().to(torch.int8)
         # Four rows share a word, which is called a float: the compiler's CPU code loads those eight times as fast.
-        quarters = F.pad(integers, (0, 0, 0, -len(weight) % 4)).unflatten(0, (4, -1))
-        self.words = in_pieces(quarters.permute(1, 2, 0).contiguous().view(torch.float32)[..., 0], 2)
+        quarters = F.pad(integers, (0, 0, 0, -len(weight) % (64 if many_rows else 4))).unflatten(0, (4, -1))
+        (self.words,) = laid_out(quarters.permute(1, 2, 0).contiguous().view(torch.float32)[..., 0], many_rows, 2)
 
     def __call__(self, x: Tensor) -> Tensor:
         words = self.words.view(torch.int32)
@@ -101,16 +110,16 @@ def has_fbgemm() -> bool:
         return False
 
 
-def smaller_copy(weight: Tensor, quantize: str | None, compiled: bool) -> Product | None:
+def smaller_copy(weight: Tensor, quantize: str | None, compiled: bool, many_rows: bool = False) -> Product | None:
     """The product with a copy of `weight` that is quicker to read, if there can be one."""
     if weight.numel() < 2**12 or len(weight) == 1:
         return None
     if quantize:
-        return Int8(weight)
+        return Int8(weight, many_rows)
     if not 2**-10 < weight.abs().max() <= torch.finfo(torch.float16).max:  # smaller ones would lose their digits
         return None
     if compiled:
-        return Fp16(weight)
+        return Fp16(weight, many_rows)
     return fbgemm_fp16(weight) if has_fbgemm() else None
 
 
@@ -127,11 +136,12 @@ class Copies:
         self.made: dict[str, tuple[Any, Product | None]] = {}
         self.version = 0
 
-    def leaf(self, name: str, weight: Tensor, compiled: bool) -> Matmul:
+    def leaf(self, name: str, weight: Tensor, compiled: bool, rows: int = 1) -> Matmul:
+        many_rows = rows >= 8
         mixture = torch.arange(1.0, weight.size(1) + 1, device=weight.device).sin().to(weight.dtype)
-        signature = compiled, linear(mixture[None], weight).float().cpu().numpy().tobytes()
+        signature = compiled, many_rows, linear(mixture[None], weight).float().cpu().numpy().tobytes()
         if name not in self.made or self.made[name][0] != signature:
-            self.made[name] = signature, smaller_copy(weight.detach(), self.quantize, compiled)
+            self.made[name] = signature, smaller_copy(weight.detach(), self.quantize, compiled, many_rows)
             self.version += 1
         product = self.made[name][1]
         return partial(with_copy, product, weight) if product else reduced
