@@ -1,8 +1,7 @@
 """Leaves for a decode step, whose few rows make its time the reading of weights and cache. Each reads them once."""
 
-import math
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,37 +22,26 @@ def aligned(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([linear(x, weight[:-spare]), linear(x, weight[-spare:])], dim=-1)
 
 
-def sums(x: Tensor, parts: list[Tensor]) -> Tensor:
-    """x @ cat(parts).T as several sums of one shape, which the compiler makes in one pass over the weights.
+def sums(x: Tensor, parts: list[Tensor], at_once: int = 8) -> Tensor:
+    """x @ weight.T as several sums of one shape, which the compiler makes in one pass over the weight's parts.
 
     So two streams cost what one does, and the product joins the kernels around it. Uncompiled, it is slow.
-    The parts are as `laid_out` gives them.
     """
     rows = stored(x.reshape(-1, x.size(-1)).float())
-    together = next(count for count in range(8 // len(parts), 0, -1) if len(rows) % count == 0)
-
-    def product(some_rows: Tensor, part: Tensor) -> Tensor:
-        pieces = zip(part, some_rows.chunk(len(part), dim=1), strict=True)
-        terms = (piece[:, None].float() * cols[..., None] for piece, cols in pieces)
-        return reduce(torch.add, terms).sum(dim=-2)  # (panels, some rows, width)
-
-    results = torch.stack([product(some_rows, part) for some_rows in rows.chunk(together) for part in parts])
+    together = next(count for count in range(at_once // len(parts), 0, -1) if len(rows) % count == 0)
+    terms = [part[:, None].float() * some_rows[..., None] for some_rows in rows.chunk(together) for part in parts]
+    results = torch.stack([term.sum(dim=-2) for term in terms])  # (together * parts, panels, some rows, width)
     return results.unflatten(0, (together, -1)).movedim(3, 1).reshape(*x.shape[:-1], -1)
 
 
-def laid_out(weight: Tensor, many_rows: bool, streams: int) -> list[Tensor]:
-    """`weight` as parts of (pieces, panels, cols / pieces, width). A panel is `width` of its rows, side by side.
+def in_parts(weight: Tensor, count: int, width: int) -> list[Tensor]:
+    """For `sums`: its rows, padded, in `count` parts of (panels, cols, width). A panel is `width` rows side by side.
 
-    For few rows of x, pieces let a core read memory in up to `streams` places at once, which is faster.
-    For many, arithmetic is the limit, and with panels as wide as a vector no sum has to run across one.
+    A core reads memory faster from two places at once. With many rows of x arithmetic is the limit, and then panels as
+    wide as a vector spare the sums across one. With few, narrow panels give the threads more to share out.
     """
-    width = 64 // weight.element_size()
-    if weight.is_cpu and many_rows:
-        count = max(1, streams // 2)
-        padded = F.pad(weight, (0, 0, 0, -len(weight) % (count * width)))
-        return list(padded.view(count, 1, -1, width, weight.size(1)).mT.contiguous())
-    count = math.gcd(weight.size(1) // width, streams) if weight.is_cpu and weight.size(1) % width == 0 else 1
-    return [torch.stack(weight.chunk(count, dim=1))[..., None]]
+    padded = F.pad(weight, (0, 0, 0, -len(weight) % (count * width)))
+    return list(padded.view(count, -1, width, weight.size(1)).mT.contiguous())
 
 
 def reduced(x: Tensor, weight: Tensor) -> Tensor:
@@ -61,7 +49,7 @@ def reduced(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cuda:
         return linear(x, weight)
     if x.numel() <= 4 * x.size(-1) and torch.compiler.is_compiling():
-        return sums(x, [weight[None, ..., None]]).to(x.dtype)
+        return sums(x, [weight[..., None]]).to(x.dtype)
     return aligned(x, weight)
 
 
@@ -69,7 +57,7 @@ class Fp16:
     """A copy in 16 bits, multiplied in fp32, for the compiled step."""
 
     def __init__(self, weight: Tensor, many_rows: bool = False) -> None:
-        self.parts, self.size = laid_out(weight.half(), many_rows, 4), len(weight)
+        self.parts, self.size = in_parts(weight.half(), 2, 32 if many_rows else 1), len(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
         return sums(x, self.parts)[..., : self.size].to(x.dtype)
@@ -85,13 +73,14 @@ class Int8:
         self.rows = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
         integers = (weight / self.rows[:, None]).round().to(torch.int8)
         # Four rows share a word, which is called a float: the compiler's CPU code loads those eight times as fast.
-        quarters = F.pad(integers, (0, 0, 0, -len(weight) % (64 if many_rows else 4))).unflatten(0, (4, -1))
-        (self.words,) = laid_out(quarters.permute(1, 2, 0).contiguous().view(torch.float32)[..., 0], many_rows, 2)
+        count, width = (1, 16) if many_rows else (2 if weight.is_cpu and AVX512 else 1, 1)
+        quarters = torch.stack(in_parts(integers, 4 * count, width)).unflatten(0, (4, count))
+        self.words = quarters.movedim(0, -1).contiguous().view(torch.float32)[..., 0]
 
     def __call__(self, x: Tensor) -> Tensor:
-        words = self.words.view(torch.int32)
-        parts = [(words << shift) >> 24 for shift in (24, 16, 8, 0)]
-        return (sums(x * self.columns, parts)[..., : len(self.rows)] * self.rows).to(x.dtype)
+        parts = [(words << shift) >> 24 for shift in (24, 16, 8, 0) for words in self.words.view(torch.int32)]
+        product = sums(x * self.columns, parts, 16 if x.is_cpu and AVX512 else 8)
+        return (product[..., : len(self.rows)] * self.rows).to(x.dtype)
 
 
 def fbgemm_fp16(weight: Tensor) -> Product:
@@ -137,7 +126,7 @@ class Copies:
         self.version = 0
 
     def leaf(self, name: str, weight: Tensor, compiled: bool, rows: int = 1) -> Matmul:
-        many_rows = rows >= 8
+        many_rows = weight.is_cpu and rows >= 8
         mixture = torch.arange(1.0, weight.size(1) + 1, device=weight.device).sin().to(weight.dtype)
         signature = compiled, many_rows, linear(mixture[None], weight).float().cpu().numpy().tobytes()
         if name not in self.made or self.made[name][0] != signature:
