@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanopause.train_kernels import AVX512, Keys, Matmul, Span, all_reachable, as_bias, linear, stored
 
-SUMS_AT_ONCE = 24 if AVX512 else 12  # three quarters of a CPU's vector registers
+REGISTERS = 24 if AVX512 else 12  # a CPU's vector registers that can hold sums: three quarters of them
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
 
@@ -72,14 +72,16 @@ class Int8:
         weight = weight / self.columns
         self.rows = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
         integers = (weight / self.rows[:, None]).round().to(torch.int8)
+        roomy = weight.is_cpu and AVX512  # it has the registers for twice as many sums
+        self.at_once = 16 if roomy else 8
+        count, width = 2 if roomy and not many_rows else 1, 16 if many_rows else 1
         # Four rows share a word, which is called a float: the compiler's CPU code loads those eight times as fast.
-        count, width = (1, 16) if many_rows else (2 if weight.is_cpu and AVX512 else 1, 1)
         quarters = torch.stack(in_parts(integers, 4 * count, width)).unflatten(0, (4, count))
         self.words = quarters.movedim(0, -1).contiguous().view(torch.float32)[..., 0]
 
     def __call__(self, x: Tensor) -> Tensor:
         parts = [(words << shift) >> 24 for shift in (24, 16, 8, 0) for words in self.words.view(torch.int32)]
-        product = sums(x * self.columns, parts, 16 if x.is_cpu and AVX512 else 8)
+        product = sums(x * self.columns, parts, self.at_once)
         return (product[..., : len(self.rows)] * self.rows).to(x.dtype)
 
 
@@ -153,7 +155,7 @@ def thin_attention(q: Tensor, sources: list[Keys], span: Span, backend: str = ""
     scores = torch.stack([(query[:, :, None, None] * k).sum(dim=-1) for query in queries]) + bias
     weights = (scores - scores.amax(dim=(-2, -1), keepdim=True)).exp()  # (queries, B, n_kv_head, blocks, block)
     # A sum on a CPU walks down one vector's width of the values. With several side by side, it reads memory in order.
-    fitting = [count for count in (2, 4) if count * len(queries) <= SUMS_AT_ONCE and v.size(-1) % (16 * count) == 0]
+    fitting = [count for count in (2, 4) if count * len(queries) <= REGISTERS and v.size(-1) % (16 * count) == 0]
     columns = v.chunk(max(fitting) if fitting and q.is_cpu else 1, dim=-1)
     out = torch.stack([(row[..., None] * some).sum(dim=-2) for row in weights for some in columns]).sum(dim=-2)
     out = out.unflatten(0, (len(queries), -1)).movedim(1, -2).flatten(-2)
