@@ -256,9 +256,13 @@ class GPT(nn.Module):
         for layer, block in enumerate(self.blocks):
             if config.free_pause and 0 < layer == config.state_layers:  # split depth: the state is finished
                 state = x
-                x = x[:0] if state_only else x + self.predict_embedding.to(x.dtype)
+                x = x[:0] if state_only else self.take_over(state)
             x = block(x, state, ropes[dims[layer]], span, cache.layers[layer] if cache else None)
         return self.norm(x.squeeze(0))  # the last block returns the prediction alone
+
+    def take_over(self, state: Tensor) -> Tensor:
+        """Split depth's prediction starts from the finished state."""
+        return state + self.predict_embedding.to(state.dtype)
 
     def logits(self, prediction: Tensor) -> Tensor:
         """The only place where the head is applied."""

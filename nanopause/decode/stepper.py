@@ -48,6 +48,8 @@ def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool, batch: in
         for module in (*stepper.blocks, stepper.norm):
             module._compiled_call_impl = partial(compiled, module._call_impl)
         stepper.logits = partial(compiled, stepper.logits)  # type: ignore[method-assign]
+        if model.config.state_layers:  # between two kernels, one eager op costs nearly as much as a block
+            stepper.take_over = partial(compiled, stepper.take_over)  # type: ignore[method-assign]
     return stepper
 
 
