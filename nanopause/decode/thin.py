@@ -128,7 +128,7 @@ class Copies:
         self.version = 0
 
     def leaf(self, name: str, weight: Tensor, compiled: bool, rows: int = 1) -> Matmul:
-        many_rows = weight.is_cpu and rows >= 8
+        many_rows = compiled and weight.is_cpu and rows >= 8
         mixture = torch.arange(1.0, weight.size(1) + 1, device=weight.device).sin().to(weight.dtype)
         signature = compiled, many_rows, linear(mixture[None], weight).float().cpu().numpy().tobytes()
         if name not in self.made or self.made[name][0] != signature:
