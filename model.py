@@ -221,6 +221,7 @@ class GPT(nn.Module):
         self.norm = RMSNorm(config.d_model, config.norm_eps)
         self.head = None if config.tie_embeddings else Linear(config.d_model, config.vocab_size)
         self.matmul: Matmul = linear  # of a tied head
+        self.mean_loss = chunked_mean  # the fast path compiles its chunks
         if config.free_pause:
             std = 0.0 if config.pause_from_token or config.state_layers else 0.02
             self.predict_embedding = nn.Parameter(nn.init.normal_(torch.empty(config.d_model), std=std))
@@ -232,7 +233,7 @@ class GPT(nn.Module):
         prediction = self.predict(tokens, span, cache)
         if targets is None:
             return self.logits(prediction)
-        return chunked_mean(self.losses, prediction, targets, self.parameters(), self.config.vocab_size)
+        return self.mean_loss(self.losses, prediction, targets, self.parameters(), self.config.vocab_size)
 
     def predict(
         self, tokens: Tensor, span: Span | None = None, cache: Cache | None = None, state_only: bool = False

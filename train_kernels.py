@@ -69,14 +69,27 @@ def attention(q: Tensor, sources: list[Keys], span: Span, backend: str = "sdpa")
         return q
     q = q.unflatten(3, (sources[0].k.size(2), -1))  # (S, B, T, n_kv_head, group, head_dim)
     if backend == "sdpa" or span.starts is None:
-        band = band_for(q, sources)
-        out = banded_attention(q, sources[0], span, band) if band else masked_attention(q, sources, span)
-        return out.flatten(3, 4)
+        return fastest_way(q, sources)(q, sources, span).flatten(3, 4)
     q = q.movedim(0, 3)  # (B, T, n_kv_head, S, group, head_dim)
     keys, values = [s.k.flatten(0, 1) for s in sources], [s.v.flatten(0, 1) for s in sources]
     packed = q.flatten(2, 4).flatten(0, 1)  # (B * T, heads, head_dim)
     out, _ = flash(packed, keys, values, [s.window for s in sources], span.starts, q.size(1), backend)
     return out.view(q.shape).movedim(3, 0).flatten(3, 4)
+
+
+def fastest_way(q: Tensor, sources: list[Keys]) -> partial[Tensor]:
+    """To attend without FlashAttention. On a CPU, SDPA is slow for short windows and for a backward pass in bf16."""
+    (k, _, window, at), length, bf16 = sources[0], q.size(2), q.dtype == torch.bfloat16
+    if not q.is_cpu:
+        return partial(masked_attention, size=512, attend=fused_attention)
+    if len(sources) == 1 and at is None and k.size(1) == length and length % BAND == 0:  # no cache
+        if window <= min(256, length // 2):  # bands keep their scores, so their reach must be short
+            return partial(banded_attention, band=math.gcd(length, BAND if window <= 128 else 2 * BAND))
+        if bf16 and length <= 256:
+            return partial(banded_attention, band=length)
+    if bf16 and q.requires_grad and length <= 1024:  # more blocks than that would compile slowly
+        return partial(masked_attention, size=256, attend=partial(checkpoint, explicit_attention, use_reentrant=False))
+    return partial(masked_attention, size=128, attend=fused_attention)
 
 
 def stored(x: Tensor) -> Tensor:
@@ -118,12 +131,8 @@ def all_reachable(sources: list[Keys], span: Span, start: int, stop: int) -> tup
     return k, v, visible
 
 
-def masked_attention(q: Tensor, sources: list[Keys], span: Span) -> Tensor:
-    """A block of queries at a time, under a mask, so that keys out of the block's reach cost nothing."""
-    attend, size = fused_attention, 128 if q.is_cpu else 512
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and q.size(2) <= 1024:
-        # SDPA's backward pass is slow there. This one makes its scores again, and more blocks would compile slowly.
-        attend, size = partial(checkpoint, explicit_attention, use_reentrant=False), 256
+def masked_attention(q: Tensor, sources: list[Keys], span: Span, size: int, attend: Callable[..., Tensor]) -> Tensor:
+    """`size` queries at a time, under a mask, so that keys out of their reach cost nothing."""
     outputs, stop = [], 0
     for block in q.split(size, dim=2):
         start, stop = stop, stop + block.size(2)
@@ -148,16 +157,6 @@ def explicit_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> T
     scores = Scores.apply(rows, k).unflatten(-2, (-1, visible.size(-2))) * rows.size(-1) ** -0.5
     weights = (scores + as_bias(visible, scores.dtype).unsqueeze(-3)).softmax(dim=-1)
     return weights.to(v.dtype).flatten(-3, -2) @ v
-
-
-def band_for(q: Tensor, sources: list[Keys]) -> int | None:
-    """How many queries share their keys in `banded_attention`. It keeps its scores, so its reach must be short."""
-    (k, _, window, at), length = sources[0], q.size(2)
-    if not q.is_cpu or len(sources) > 1 or at is not None or k.size(1) != length or length % BAND:
-        return None
-    if window <= min(256, length // 2):
-        return math.gcd(length, BAND if window <= 128 else 2 * BAND)
-    return length if length <= 256 and q.dtype == torch.bfloat16 else None
 
 
 @torch.library.custom_op(f"{OPS}::product_of_bf16", mutates_args=())
@@ -192,9 +191,9 @@ class Scores(torch.autograd.Function):
         return grad @ k, grad.mT @ q
 
 
-def banded_attention(q: Tensor, source: Keys, span: Span, band: int) -> Tensor:
-    """All blocks of queries in one batched matmul, each with the keys of its window. On a CPU, SDPA is far slower."""
-    k, v, window, _ = source
+def banded_attention(q: Tensor, sources: list[Keys], span: Span, band: int) -> Tensor:
+    """All blocks of `band` queries in one batched matmul, each with the keys of its window."""
+    k, v, window, _ = sources[0]
     count = q.size(2) // band
     back = min(count - 1, math.ceil((window - 1) / band))
 
@@ -345,12 +344,20 @@ def chunked_losses(losses: Losses, predictions: Tensor, targets: Tensor, vocab_s
     return torch.cat([losses(*chunk) for chunk in in_chunks(predictions, targets, vocab_size)]).view(targets.shape)
 
 
+def loss_and_gradients(losses: Losses, chunk: Tensor, targets: Tensor, parameters: Sequence[Tensor]) -> Any:
+    """Compiled as one graph, this finds the loss and the logits' gradient in one kernel."""
+    loss = losses(chunk, targets).sum()
+    return loss.detach(), *torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
+
+
 def chunked_mean(
-    losses: Losses, predictions: Tensor, targets: Tensor, parameters: Iterable[Tensor], vocab_size: int
-) -> Tensor:
+    losses: Losses, predictions: Tensor, targets: Tensor, parameters: Iterable[Tensor], vocab_size: int,
+    differentiate: Callable[..., Any] = loss_and_gradients,
+) -> Tensor:  # fmt: skip
     """The mean of `losses` over the targets that are not -1. Any of `parameters` that it uses gets its gradient."""
     if torch.is_grad_enabled():
-        total = ChunkedSum.apply(losses, vocab_size, targets, predictions, *(p for p in parameters if p.requires_grad))
+        trained = [p for p in parameters if p.requires_grad]
+        total = ChunkedSum.apply(partial(differentiate, losses), vocab_size, targets, predictions, *trained)
     else:
         total = chunked_losses(losses, predictions, targets, vocab_size).sum()
     return total / (targets >= 0).sum().clamp(min=1)
@@ -373,14 +380,13 @@ class ChunkedSum(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, losses: Losses, vocab_size: int, targets: Tensor, predictions: Tensor, *parameters: Tensor
-    ) -> Tensor:
+        ctx: Any, of_chunk: Any, vocab_size: int, targets: Tensor, predictions: Tensor, *parameters: Tensor
+    ) -> Any:
         total, d_chunks = predictions.new_zeros((), dtype=torch.float32), []
         with fresh_gradients(parameters):  # a matmul leaf may add to .grad by itself
             for chunk, chunk_targets in in_chunks(predictions, targets, vocab_size):
                 with torch.enable_grad():
-                    loss = losses(chunk.requires_grad_(), chunk_targets).sum()
-                d_chunk, *grads = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
+                    loss, d_chunk, *grads = of_chunk(chunk.requires_grad_(), chunk_targets, parameters)
                 total += loss
                 d_chunks.append(d_chunk)
                 for p, grad in zip(parameters, grads, strict=True):

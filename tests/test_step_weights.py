@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import VARIANTS, finish, random_model, run, tensors, torchrun
 from test_train_kernels import WIDE, applied, batch, compile_with
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from nanopause.devices import precisions
-from nanopause.devices.fast_path import DeviceSettings, FastPath
+from nanopause.devices.fast_path import DeviceSettings, FastPath, compile_loss
 from nanopause.devices.kernel_checks import relative_error
 from nanopause.devices.step_weights import weights_fixed
 from nanopause.runs.log import read_log
@@ -57,6 +59,29 @@ def test_compiled_blocks_add_every_gradient_once(monkeypatch, precision, recompu
         found.append(gradients(model, fixed=compile))
     assert_near(*found, 0.05 if precision == "bf16" else 0.3)
     assert len(hooked) == 4
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_forks_loss_is_compiled_with_its_gradients_or_else_apart_from_them(breaks):
+    """The head is padded, as on a GPU, and the loss has a parameter of its own."""
+    torch._dynamo.reset()
+    found, counter = [], CompileCounterWithBackend("aot_eager")
+    for compile in (True, False):
+        model = applied(VARIANTS["pause"] | WIDE | dict(n_layer=1), precision="bf16")
+        model.matmul.multiple, model.heat = 128, torch.nn.Parameter(torch.tensor(0.7))
+
+        def losses(prediction, targets, model=model):
+            logits = model.logits(prediction).float() * model.heat
+            if breaks:
+                torch._dynamo.graph_break()
+            return F.cross_entropy(logits, targets, reduction="none") + 0.01 * logits.logsumexp(dim=-1) ** 2
+
+        model.losses = losses
+        if compile:
+            compile_loss(model, backend=counter)
+        found.append(gradients(model, fixed=compile))
+    assert_near(*found, 0.02)
+    assert "heat" in found[0] and (counter.frame_count == 1) != breaks
 
 
 # train.py, with graphs that are traced and then run op by op, which spares the minute that C++ takes.

@@ -49,6 +49,10 @@ def gradient(model, inputs):
     return torch.cat([g.flatten() for g in torch.autograd.grad(model(*inputs), list(model.parameters()))])
 
 
+def is_banded(q, k, v, window):
+    return train_kernels.fastest_way(q, [train_kernels.Keys(k, v, window)]).func is train_kernels.banded_attention
+
+
 def compile_with(monkeypatch, backend):
     compile = torch.compile
     monkeypatch.setattr(fast_path, "compiler_works", lambda device: True)
@@ -78,7 +82,7 @@ def test_banded_attention_is_the_definition(seed):
     shapes = [(streams, rows, length, 2 * group, 8), *[(rows, length, 2, 8)] * 2]
 
     def through(attend, q, k, v):
-        assert train_kernels.band_for(q, [train_kernels.Keys(k, v, window)])
+        assert is_banded(q, k, v, window)
         return attend(q, [train_kernels.Keys(k, v, window)], batches.documents(opens, CPU))
 
     both = [partial(through, attend) for attend in (train_kernels.attention, kernel_checks.plain_attention)]
@@ -96,7 +100,7 @@ def test_explicit_attention_in_bf16_does_not_round_its_scores(length, window, si
     torch.manual_seed(0)
     q, (k, v) = torch.randn(2, 2, length, 4, 8).bfloat16(), torch.randn(2, 2, length, 2, 8).bfloat16()
     k, span = k + size, batches.documents(torch.rand(2, length) < 0.03, CPU)
-    assert bool(train_kernels.band_for(q, [train_kernels.Keys(k, v, window)])) == ((length, window) in BANDED)
+    assert is_banded(q, k, v, window) == ((length, window) in BANDED)
     results = []
     for attend, dtype in [(train_kernels.attention, torch.bfloat16), (kernel_checks.plain_attention, torch.float32)]:
         ours = [x.to(dtype).detach().requires_grad_() for x in (q, k, v)]

@@ -20,7 +20,7 @@ from nanopause.decode.cache import Cache
 from nanopause.decode.generation import cache_error
 from nanopause.decode.twins import why_no_twin
 from nanopause.devices.batches import documents
-from nanopause.devices.fast_path import DeviceSettings, FastPath
+from nanopause.devices.fast_path import DeviceSettings, FastPath, compile_loss
 from nanopause.devices.kernel_checks import relative_error
 from nanopause.errors import first_line
 from nanopause.model import GPT, Attention, Config
@@ -125,7 +125,7 @@ def no_graph_break(model: GPT) -> None:
     torch._dynamo.config.recompile_limit = 256
     for block in model.blocks:
         block.compile(backend="eager", fullgraph=True, dynamic=False)
-    model.losses = torch.compile(model.losses, backend="eager", fullgraph=True, dynamic=False)  # type: ignore[method-assign]
+    compile_loss(model, backend="eager", fullgraph=True)
     model.train()(tokens, tokens, span)
 
 

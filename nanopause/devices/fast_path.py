@@ -16,7 +16,7 @@ from nanopause.devices.precisions import Plain
 from nanopause.devices.step_weights import StepMatmul
 from nanopause.errors import first_line, say
 from nanopause.model import GPT, Attention, Config, Linear
-from nanopause.train_kernels import Keys, Matmul, Span, attention, linear
+from nanopause.train_kernels import Keys, Matmul, Span, attention, chunked_mean, linear, loss_and_gradients
 
 REPAYS_COMPILING = 3e13  # FLOPs of training on a CPU: about seven minutes of two cores
 
@@ -66,6 +66,13 @@ def adopt_linears(model: GPT) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__, module.matmul = Linear, linear  # type: ignore[assignment]
+
+
+def compile_loss(model: GPT, **keys: Any) -> None:
+    """For scoring, a chunk's losses. For training, those and their gradients as one graph."""
+    torch._dynamo.config.trace_autograd_ops = True
+    model.losses = torch.compile(model.losses, dynamic=False, **keys)  # type: ignore[method-assign]
+    model.mean_loss = partial(chunked_mean, differentiate=torch.compile(loss_and_gradients, dynamic=False, **keys))
 
 
 class FastPath:
@@ -124,5 +131,5 @@ class FastPath:
                     norm.register_forward_pre_hook(keep_input)
                 block.compile(dynamic=False, options=options)
             model.norm.compile(dynamic=False)
-            model.losses = torch.compile(model.losses, dynamic=False, options=options)  # type: ignore[method-assign]
+            compile_loss(model, options=options)
         return model

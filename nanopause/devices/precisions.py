@@ -25,11 +25,13 @@ class Bf16Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ticket: Tensor, copy: Tensor) -> Tensor:
         ctx.save_for_backward(x, ticket, copy)
-        return x @ copy.T
+        return (x @ copy.T)[:, : len(weight)]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, ticket, copy = ctx.saved_tensors
+        if spare := len(copy) - grad.size(1):  # unlike F.pad's, this is written by the kernel that makes `grad`
+            grad = torch.cat([grad, grad.new_zeros(len(grad), spare)], dim=1)
         addmm_gradient(ticket, grad.T, x)
         return grad @ copy, None, None, None
 
@@ -44,7 +46,7 @@ class Plain:
         return (weight.bfloat16(),)
 
     def from_copies(self, x: Tensor, weight: Tensor, ticket: Tensor, *copies: Tensor) -> Tensor:
-        return Bf16Product.apply(as_rows(x), weight, ticket, *copies).view(*x.shape[:-1], len(copies[0]))
+        return Bf16Product.apply(as_rows(x), weight, ticket, *copies).view(*x.shape[:-1], len(weight))
 
 
 def by_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
