@@ -245,8 +245,7 @@ class GPT(nn.Module):
         config = self.config
         if span is None:
             span = cache.advance(tokens.size(1)) if cache else Span.of_rows(tokens)
-        dims = [config.rotary_dim(layer) for layer in range(config.n_layer)]
-        ropes = {dim: rotary_table(span.position, dim, config) for dim in set(dims)}
+        ropes = self.ropes(span.position)
 
         x = self.embed(tokens)[None]  # the state
         if config.free_pause and not config.state_layers and not state_only:
@@ -258,8 +257,13 @@ class GPT(nn.Module):
             if config.free_pause and 0 < layer == config.state_layers:  # split depth: the state is finished
                 state = x
                 x = x[:0] if state_only else self.take_over(state)
-            x = block(x, state, ropes[dims[layer]], span, cache.layers[layer] if cache else None)
+            x = block(x, state, ropes[config.rotary_dim(layer)], span, cache.layers[layer] if cache else None)
         return self.norm(x.squeeze(0))  # the last block returns the prediction alone
+
+    def ropes(self, position: Tensor) -> dict[int, Tensor]:
+        """A rotary table for each width that the layers use."""
+        dims = {self.config.rotary_dim(layer) for layer in range(self.config.n_layer)}
+        return {dim: rotary_table(position, dim, self.config) for dim in dims}
 
     def take_over(self, state: Tensor) -> Tensor:
         """Split depth's prediction starts from the finished state."""

@@ -3,12 +3,12 @@
 Do not call this file kernels.py: transformers imports a package of that name, which it would hide.
 """
 
-import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from nanopause.errors import require
+from nanopause.flash import flash
 
 X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -89,6 +89,10 @@ def fastest_way(q: Tensor, sources: list[Keys]) -> partial[Tensor]:
             return partial(banded_attention, band=length)
     if bf16 and q.requires_grad and length <= 1024:  # more blocks than that would compile slowly
         return partial(masked_attention, size=256, attend=partial(checkpoint, explicit_attention, use_reentrant=False))
+    large_heads = length >= 192 and window >= 512 and q.size(-1) >= 64 and len(q) * q.size(-2) > 1
+    plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if X86 and AVX512 and q.dtype == torch.float32 and large_heads and plain:  # a long prompt
+        return partial(masked_attention, size=256, attend=one_dnn_attention)
     return partial(masked_attention, size=128, attend=fused_attention)
 
 
@@ -159,6 +163,15 @@ def explicit_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> T
     return weights.to(v.dtype).flatten(-3, -2) @ v
 
 
+def one_dnn_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """The same a head at a time, without gradients. SDPA multiplies with MKL, which leaves AMD's AVX-512 unused."""
+    rows, bias, heads = rows * rows.size(-1) ** -0.5, as_bias(visible, rows.dtype), []
+    for b, h in product(range(k.size(0)), range(k.size(1))):
+        scores = one_dnn(rows[b, h], k[b, h].contiguous()).unflatten(0, (-1, bias.size(2))).add_(bias[b])
+        heads.append(one_dnn(scores.softmax(dim=-1), v[b, h].contiguous().T))
+    return torch.stack(heads).view(rows.shape)
+
+
 @torch.library.custom_op(f"{OPS}::product_of_bf16", mutates_args=())
 def product_of_bf16(q: Tensor, k: Tensor) -> Tensor:
     """q @ k.T of fp32 tensors that hold bf16 values. Told so, torch takes oneDNN, at twice MKL's rate on AMD."""
@@ -209,98 +222,6 @@ def banded_attention(q: Tensor, sources: list[Keys], span: Span, band: int) -> T
     return out.view(rows.shape).permute(3, 0, 2, 5, 1, 4, 6).flatten(2, 3)
 
 
-def fa4_arguments(starts: Tensor, length: int, window: int) -> dict[str, Any]:
-    packing = dict(cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=length, max_seqlen_k=length, causal=True)
-    return packing | (dict(window_size_left=window - 1, window_size_right=0) if window < length else {})
-
-
-def fa4_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int, window: int) -> Any:
-    fa4 = require("flash_attn.cute.interface", "flash")
-    return fa4._flash_attn_fwd(q, k, v, return_lse=True, **fa4_arguments(starts, length, window))[:2]
-
-
-def fa4_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, length: int, window: int
-) -> Any:
-    fa4 = require("flash_attn.cute.interface", "flash")
-    return fa4._flash_attn_bwd(q, k, v, out, grad, lse, **fa4_arguments(starts, length, window))
-
-
-def varlen_forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, length: int, window: int) -> Any:
-    from torch.nn.attention.varlen import AuxRequest, varlen_attn  # which takes a second, that sampling can do without
-
-    keys: dict[str, Any] = dict(window_size=(window - 1 if window < length else -1, 0), return_aux=AuxRequest(True))
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # from torch 2.13
-        keys["enable_gqa"] = True
-    return varlen_attn(q, k, v, starts, starts, length, length, **keys)
-
-
-def varlen_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor, length: int, window: int
-) -> Any:
-    left = window - 1 if window < length else -1
-    no_dropout = torch.empty(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
-    return torch.ops.aten._flash_attention_backward(  # varlen_attn's own backward, which takes `out` and `lse`
-        *(grad, q, k, v, out, lse, starts, starts, length, length, 0.0, left < 0, *no_dropout),
-        window_size_left=left,
-        window_size_right=0,
-    )
-
-
-FLASH: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {  # fastest first
-    "fa4": (fa4_forward, fa4_backward),
-    "varlen": (varlen_forward, varlen_backward),
-}
-
-
-@torch.library.custom_op(f"{OPS}::flash", mutates_args=())
-def flash(
-    q: Tensor, keys: list[Tensor], values: list[Tensor], windows: list[int], starts: Tensor, length: int, backend: str
-) -> tuple[Tensor, Tensor]:
-    """One FlashAttention call a source, merged into one softmax. Returns the output and its log-sum-exp."""
-    (out, lse), *others = (
-        FLASH[backend][0](q.contiguous(), k.contiguous(), v.contiguous(), starts, length, window)
-        for k, v, window in zip(keys, values, windows, strict=True)
-    )
-    for other, other_lse in others:
-        out = out.lerp(other, (other_lse - lse).sigmoid().T[..., None].to(out.dtype))
-        lse = torch.logaddexp(lse, other_lse)
-    return out.contiguous(), lse.contiguous()
-
-
-@torch.library.custom_op(f"{OPS}::flash_backward", mutates_args=())
-def flash_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
-    starts: Tensor, length: int, window: int, backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    tensors = (tensor.contiguous() for tensor in (grad, q, k, v, out, lse))
-    dq, dk, dv = FLASH[backend][1](*tensors, starts, length, window)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
-
-
-def save_flash(ctx: Any, inputs: Any, output: Any) -> None:
-    q, keys, values, ctx.windows, starts, ctx.length, ctx.backend = inputs
-    ctx.save_for_backward(q, *output, starts, *keys, *values)
-    ctx.mark_non_differentiable(output[1])
-
-
-def flash_gradients(ctx: Any, grad: Tensor, _: Tensor) -> Any:
-    # Given the merged output and log-sum-exp, each source's backward pass yields its exact share of the joint
-    # softmax's gradient. So nothing is differentiated through the log-sum-exp, whose gradient varlen_attn drops.
-    q, out, lse, starts, *kv = ctx.saved_tensors
-    shares = [
-        flash_backward(grad, q, k, v, out, lse, starts, ctx.length, window, ctx.backend)
-        for k, v, window in zip(kv, kv[len(ctx.windows) :], ctx.windows, strict=False)
-    ]
-    dq, dk, dv = zip(*shares, strict=True)
-    return sum(dq[1:], dq[0]), list(dk), list(dv), None, None, None, None
-
-
-flash.register_autograd(flash_gradients, setup_context=save_flash)
-flash.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.size(1), q.size(0), dtype=torch.float32)))
-flash_backward.register_fake(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-
-
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T in the activations' dtype, whatever the master weight's."""
     weight = weight.to(x.dtype)
@@ -312,7 +233,9 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
         halves = torch.bmm(weight.unflatten(0, (2, -1)), rows.T.expand(2, -1, -1))
         return halves.flatten(0, 1).T.contiguous().view(*x.shape[:-1], len(weight))
     # MKL leaves AMD's AVX-512 unused, and is slow for few rows.
-    return OneDnnLinear.apply(x, weight) if AVX512 or len(rows) < 64 else F.linear(x, weight)
+    if not AVX512 and len(rows) >= 64:
+        return F.linear(x, weight)
+    return OneDnnLinear.apply(x, weight) if torch.is_grad_enabled() else one_dnn(x, weight)
 
 
 def one_dnn(x: Tensor, weight: Tensor) -> Tensor:

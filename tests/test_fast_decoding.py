@@ -34,7 +34,8 @@ def compilations(monkeypatch):
     compiled = torch.compile(stepper.call, backend=counter, fullgraph=True, dynamic=False)
     monkeypatch.setattr(stepper, "compiled_call", lambda on_gpu: compiled)
     monkeypatch.setattr(decoder, "compiler_works", lambda device: True)
-    return counter
+    with torch._dynamo.config.patch(recompile_limit=256):
+        yield counter
 
 
 @torch.no_grad()
@@ -169,11 +170,11 @@ def test_without_fbgemm_the_plain_product_serves(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 6, 8, 9, 11, 16])
-@pytest.mark.parametrize(("size", "width"), [(96, 40), (97, 128), (99, 32)])
+@pytest.mark.parametrize(("size", "width"), [(96, 40), (97, 128), (99, 32), (21, 2304), (9, 1100)])
 def test_the_smaller_copies_take_any_shape_and_int8_any_scale(rows, size, width):
     torch.manual_seed(rows)
     weight, x = torch.randn(size, width), torch.randn(rows, 1, width)
-    torch.testing.assert_close(thin.Fp16(weight, rows >= 8)(x), x @ weight.half().float().T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(thin.Fp16(weight, rows >= 8)(x), x @ weight.half().float().T, atol=1e-4, rtol=1e-4)
     weight[:, 3] *= 1000
     x[..., 3] /= 1000
     assert (thin.Int8(weight, rows >= 8)(x) - x @ weight.T).norm() < 0.01 * (x @ weight.T).norm()

@@ -133,12 +133,23 @@ def test_the_shipped_sizes(name, millions):
         assert round(sum(p.numel() for p in GPT(shipped(name)).parameters()) / 1e6) == millions
 
 
+@torch.no_grad()
+def test_a_prefill_fills_the_same_cache_whether_its_last_block_stops_or_is_compiled():
+    torch._dynamo.reset()
+    model, tokens = random_model(**VARIANTS["pause"]), torch.arange(9)[None]
+    stopped, whole = Cache(model, 1), Cache(model, 1)
+    prefill(model, tokens, stopped)
+    model.blocks[-1].compile(backend="eager", fullgraph=True)
+    prefill(model, tokens, whole)
+    assert stopped.layers[-1][0].v.any() and torch.equal(stopped.layers[-1][0].v, whole.layers[-1][0].v)
+
+
 def test_prefill_with_split_depth_gives_the_upper_blocks_only_keys_to_make():
     model, streams = random_model(**VARIANTS["split"]), []
     for block in model.blocks:
         block.ffn.register_forward_pre_hook(lambda ffn, arguments: streams.append(len(arguments[0])))
     prefill(model, torch.zeros(1, 9, dtype=torch.long), Cache(model, 1))
-    assert streams == [1, 0, 0]
+    assert streams == [1, 0]  # and the last block stops at its keys
 
 
 @pytest.mark.parametrize(

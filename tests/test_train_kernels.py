@@ -89,6 +89,21 @@ def test_banded_attention_is_the_definition(seed):
     assert kernel_checks.worst_error(*both, shapes, *FP32) < 1e-5
 
 
+@pytest.mark.skipif(not train_kernels.X86, reason="needs oneDNN")
+@pytest.mark.parametrize("seed", range(6))
+@torch.no_grad()
+def test_a_long_prompts_attention_is_the_definition(monkeypatch, seed):
+    monkeypatch.setattr(train_kernels, "AVX512", True)
+    rng = random.Random(seed)
+    length, window, streams, rows = rng.choice([192, 257, 600]), rng.choice([512, 9999]), *rng.choices([1, 2], k=2)
+    torch.manual_seed(seed)
+    q, (k, v) = torch.randn(streams, rows, length, 4, 64), torch.randn(2, rows, length, 2, 64)
+    keys = [train_kernels.Keys(k, v, window), train_kernels.Keys(v, k, 3)][: rng.choice([1, 2])]
+    span = batches.documents(torch.rand(rows, length) < rng.choice([0, 0.02]), CPU)
+    monkeypatch.setattr(train_kernels, "fused_attention", None)
+    assert relative_error(train_kernels.attention(q, keys, span), kernel_checks.plain_attention(q, keys, span)) < 1e-5
+
+
 BANDED = [(64, 8), (128, 64), (96, 64), (256, 1000), (320, 130), (288, 130)]
 IN_BLOCKS = [(33, 8), (600, 300), (544, 999)]
 

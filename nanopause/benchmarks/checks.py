@@ -26,8 +26,8 @@ from nanopause.devices.kernel_checks import (
 from nanopause.devices.precisions import matmul_in
 from nanopause.devices.step_weights import weights_fixed
 from nanopause.errors import UserError, first_line
+from nanopause.flash import FLASH
 from nanopause.model import GPT, Config
-from nanopause.train_kernels import FLASH
 
 
 def check(name: str, measure: Callable[[], float], tolerance: float, offered: bool = True) -> Row:

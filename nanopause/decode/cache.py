@@ -1,8 +1,11 @@
 """The key-value cache: one ring a layer, no larger than the layer's window. The free pause adds nothing to it."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -129,9 +132,23 @@ class Cache:
         return sum(ring.k.nbytes + ring.v.nbytes for ring in chain(*self.layers))
 
 
+class Filled(Exception):
+    """The last layer has its keys and values, and nothing would read the rest of the forward pass."""
+
+
+def write_and_stop(layer: Layer, new: list[Keys], span: Span) -> list[Keys]:
+    keys = layer(new, span)
+    if not torch.compiler.is_compiling():  # a compiled block runs to its end
+        raise Filled
+    return keys
+
+
 def prefill(model: GPT, tokens: Tensor, cache: Cache) -> None:
     """Write tokens into the cache, in chunks of bounded size, with the state alone where it does not depend on more."""
     state_only = not (model.config.shared_ffn or model.config.pause_window)
+    layers = [*cache.layers[:-1], partial(write_and_stop, cache.layers[-1])]
+    stopping = SimpleNamespace(layers=layers, advance=cache.advance)
     chunk = max(32, min(1024, 8192 // len(tokens)))
     for start in range(0, tokens.size(1), chunk):
-        model.predict(tokens[:, start : start + chunk], cache=cache, state_only=state_only)
+        with suppress(Filled):
+            model.predict(tokens[:, start : start + chunk], cache=stopping, state_only=state_only)

@@ -47,9 +47,8 @@ def with_thin_leaves(model: GPT, copies: Copies | None, compile: bool, batch: in
         compiled = compiled_call(stepper.embed.weight.is_cuda)
         for module in (*stepper.blocks, stepper.norm):
             module._compiled_call_impl = partial(compiled, module._call_impl)
-        stepper.logits = partial(compiled, stepper.logits)  # type: ignore[method-assign]
-        if model.config.state_layers:  # between two kernels, one eager op costs nearly as much as a block
-            stepper.take_over = partial(compiled, stepper.take_over)  # type: ignore[method-assign]
+        for name in ("ropes", "take_over", "logits"):  # the weights empty the caches, so each eager op starts cold
+            setattr(stepper, name, partial(compiled, getattr(stepper, name)))
     return stepper
 
 

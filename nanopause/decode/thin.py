@@ -1,5 +1,6 @@
 """Leaves for a decode step, whose few rows make its time the reading of weights and cache. Each reads them once."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -27,21 +28,27 @@ def sums(x: Tensor, parts: list[Tensor], at_once: int = 8) -> Tensor:
 
     So two streams cost what one does, and the product joins the kernels around it. Uncompiled, it is slow.
     """
+    pieces, _, cols, _ = parts[0].shape
     rows = stored(x.reshape(-1, x.size(-1)).float())
     together = next(count for count in range(at_once // len(parts), 0, -1) if len(rows) % count == 0)
-    terms = [part[:, None].float() * some_rows[..., None] for some_rows in rows.chunk(together) for part in parts]
-    results = torch.stack([term.sum(dim=-2) for term in terms])  # (together * parts, panels, some rows, width)
+    groups = rows.view(together, -1, pieces, 1, cols, 1).movedim(1, 3)  # (together, pieces, 1, some rows, cols, 1)
+    terms = [part[:, :, None].float() * some_rows for some_rows in groups for part in parts]
+    results = torch.stack([term.sum(dim=-2) for term in terms]).sum(dim=1)  # (terms, panels, some rows, width)
     return results.unflatten(0, (together, -1)).movedim(3, 1).reshape(*x.shape[:-1], -1)
 
 
 def in_parts(weight: Tensor, count: int, width: int) -> list[Tensor]:
-    """For `sums`: its rows, padded, in `count` parts of (panels, cols, width). A panel is `width` rows side by side.
+    """For `sums`: its rows, padded, in `count` parts of (pieces, panels, cols, width).
 
-    A core reads memory faster from two places at once. With many rows of x arithmetic is the limit, and then panels as
-    wide as a vector spare the sums across one. With few, narrow panels give the threads more to share out.
+    A core reads memory faster from two places at once. A panel is `width` rows side by side: with many rows of x
+    arithmetic is the limit, and panels as wide as a vector spare the sums across one. With few, narrow panels give the
+    threads more to share out. Those are cut into pieces, since a second stream slows a row of over 1,024 by a tenth.
     """
+    cols, pieces = weight.size(1), 1
+    if weight.is_cpu and width == 1 and cols > 1024:
+        pieces = next((n for n in range(math.ceil(cols / 1024), cols // 256) if cols % (32 * n) == 0), 1)
     padded = F.pad(weight, (0, 0, 0, -len(weight) % (count * width)))
-    return list(padded.view(count, -1, width, weight.size(1)).mT.contiguous())
+    return list(padded.view(count, -1, width, pieces, cols // pieces).permute(0, 3, 1, 4, 2).contiguous())
 
 
 def reduced(x: Tensor, weight: Tensor) -> Tensor:
@@ -49,7 +56,7 @@ def reduced(x: Tensor, weight: Tensor) -> Tensor:
     if not x.is_cuda:
         return linear(x, weight)
     if x.numel() <= 4 * x.size(-1) and torch.compiler.is_compiling():
-        return sums(x, [weight[..., None]]).to(x.dtype)
+        return sums(x, [weight[None, ..., None]]).to(x.dtype)
     return aligned(x, weight)
 
 
@@ -152,12 +159,12 @@ def thin_attention(q: Tensor, sources: list[Keys], span: Span, backend: str = ""
     grouped = q[:, :, 0].unflatten(2, (k.size(1), -1)).movedim(3, 1)  # (S, group, B, n_kv_head, head_dim)
     queries = stored(grouped.float() * q.size(-1) ** -0.5).flatten(0, 1)
 
-    scores = torch.stack([(query[:, :, None, None] * k).sum(dim=-1) for query in queries]) + bias
-    weights = (scores - scores.amax(dim=(-2, -1), keepdim=True)).exp()  # (queries, B, n_kv_head, blocks, block)
+    # (B, n_kv_head, blocks, queries, block): a thread keeps its blocks from the keys through to the values.
+    scores = torch.stack([(query[:, :, None, None] * k).sum(dim=-1) for query in queries], dim=3) + bias[..., None, :]
+    weights = (scores - scores.amax(dim=(2, 4), keepdim=True)).exp()
     # A sum on a CPU walks down one vector's width of the values. With several side by side, it reads memory in order.
     fitting = [count for count in (2, 4) if count * len(queries) <= REGISTERS and v.size(-1) % (16 * count) == 0]
     columns = v.chunk(max(fitting) if fitting and q.is_cpu else 1, dim=-1)
-    out = torch.stack([(row[..., None] * some).sum(dim=-2) for row in weights for some in columns]).sum(dim=-2)
-    out = out.unflatten(0, (len(queries), -1)).movedim(1, -2).flatten(-2)
-    out = out / weights.sum(dim=(-2, -1))[..., None]
-    return out.reshape(grouped.shape).movedim(1, 3).reshape(q.shape).to(q.dtype)
+    out = torch.cat([(row[..., None] * some).sum(dim=-2) for row in weights.unbind(3) for some in columns], dim=-1)
+    out = out.unflatten(-1, (len(queries), -1)).sum(dim=2) / weights.sum(dim=(2, 4))[..., None]
+    return out.movedim(2, 0).reshape(grouped.shape).movedim(1, 3).reshape(q.shape).to(q.dtype)

@@ -14,8 +14,9 @@ from nanopause.devices.gradients import tickets
 from nanopause.devices.precisions import Plain, matmul_in
 from nanopause.devices.ranks import gather
 from nanopause.errors import UserError, first_line, say
+from nanopause.flash import FLASH
 from nanopause.model import Config
-from nanopause.train_kernels import FLASH, Keys, Span, attention
+from nanopause.train_kernels import Keys, Span, attention
 
 LOW_PRECISIONS = {"fp8": (8, 9), "mxfp8": (10, 0)}  # and the compute capability that each needs
 ATTENTION_TOLERANCE = 0.02  # relative errors: bf16 rounding gives under 0.01
