@@ -168,7 +168,7 @@ def one_dnn_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Te
     rows, bias, heads = rows * rows.size(-1) ** -0.5, as_bias(visible, rows.dtype), []
     for b, h in product(range(k.size(0)), range(k.size(1))):
         scores = one_dnn(rows[b, h], k[b, h].contiguous()).unflatten(0, (-1, bias.size(2))).add_(bias[b])
-        heads.append(one_dnn(scores.softmax(dim=-1), v[b, h].contiguous().T))
+        heads.append(one_dnn(torch.softmax(scores, dim=-1, out=scores), v[b, h].contiguous().T))
     return torch.stack(heads).view(rows.shape)
 
 

@@ -35,6 +35,9 @@ class Ring:
         if new.k.size(1) == 1:
             self.write(new, span.position)
             return self.read()
+        if not self.past:
+            self.write(new, span.position)
+            return new
         # A chunk overwrites keys that its own first queries need, so those are copied out first.
         size = self.k.size(2)
         earlier = min(self.past, size)
