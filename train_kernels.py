@@ -96,15 +96,10 @@ def fastest_way(q: Tensor, sources: list[Keys]) -> partial[Tensor]:
     return partial(masked_attention, size=128, attend=fused_attention)
 
 
-def stored(x: Tensor) -> Tensor:
-    """x, computed once. Left to itself, the compiler may compute it anew in each loop that reads it."""
-    x = x.contiguous()
-    return x.as_strided(x.shape, x.stride())
-
-
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask as what to add to the scores."""
-    return stored(torch.where(visible, 0.0, -torch.inf).to(dtype))
+    bias = torch.where(visible, 0.0, -torch.inf).to(dtype).contiguous()
+    return bias.as_strided(bias.shape, bias.stride())  # so that the compiler makes it once, not in each loop
 
 
 def can_read(position: Tensor, document_start: Tensor, window: int, key_position: Tensor) -> Tensor:
@@ -130,7 +125,9 @@ def all_reachable(sources: list[Keys], span: Span, start: int, stop: int) -> tup
     k, v, visible = reachable(sources[0], span, start, stop)
     for source in sources[1:]:
         more_k, more_v, more_visible = reachable(source, span, start, stop)
-        k, v = torch.cat([k, more_k], dim=1), torch.cat([v, more_v], dim=1)
+        # With the heads flattened, since torch 2.11 cannot compile this in four dimensions for a cache of any length.
+        k = torch.cat([k.flatten(2), more_k.flatten(2)], dim=1).unflatten(2, k.shape[2:])
+        v = torch.cat([v.flatten(2), more_v.flatten(2)], dim=1).unflatten(2, v.shape[2:])
         visible = torch.cat([visible, more_visible], dim=2)
     return k, v, visible
 

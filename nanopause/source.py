@@ -24,7 +24,7 @@ FRONT = ("model", "train_kernels", "train", "prepare", "sample", "eval", "compar
 # The hand-written twins, decode/fused.py and serving/vllm_model.py, compute what these files compute, as long as
 # `structure` gives this for them. Change it only after bringing both twins up to date.
 MIRRORED = ("model.py", "train_kernels.py", "nanopause/decode/cache.py")
-STOCK = "5ebc8b5ac5786a36"
+STOCK = "c264e717ea49dd25"
 
 Files = dict[str, Path]
 

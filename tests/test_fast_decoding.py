@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from nanopause.data.tokenizer import get_tokenizer
 from nanopause.decode import Decoder, Sampling, decoder, generation, replay, stepper, thin
+from nanopause.devices import fusion
 from nanopause.train_kernels import Keys, Span, attention
 from sample import generate, load
 
@@ -72,6 +73,22 @@ def test_inductors_step_is_the_forward_and_is_replayed_unless_its_kernels_escape
             monkeypatch.setattr(replay, "RECORDING", SimpleNamespace(get=lambda: None, set=id, reset=id))
         assert worst_error(model, generate(model, BYTES, prompts, compile=True, max_new_tokens=40)) < 1e-4
         assert generation.IDLE[model].forward.works == replays
+
+
+@pytest.mark.parametrize("keeps_offsets", {False, fusion.KEEPS_OFFSETS})
+def test_the_compiler_stores_the_second_stream_and_not_the_first(monkeypatch, keeps_offsets):
+    monkeypatch.setattr(fusion, "KEEPS_OFFSETS", keeps_offsets)
+    x = torch.arange(4.0).view(2, 2)
+    assert torch.compile(lambda x: fusion.stored((x @ x)[1:]) * 2)(x).tolist() == [[12, 22]]
+
+
+@pytest.mark.parametrize("fault", [lambda q, *_: q, lambda *_: 1 / 0], ids=["wrong", "raises"])
+def test_a_compiled_step_that_differs_from_the_plain_one_is_left_out(compilations, monkeypatch, capsys, fault):
+    monkeypatch.setattr(stepper, "thin_attention", fault)
+    model = in_fp16(random_model(**WIDE | VARIANTS["pause"]))
+    for _ in range(2):
+        assert worst_error(model, generate(model, BYTES, PROMPTS, compile=True, max_new_tokens=9)) < 1e-4
+    assert capsys.readouterr().err.count("decoding without compiling") == 1
 
 
 @pytest.mark.parametrize("edit", ["branch", "selection", "list", "hook"])

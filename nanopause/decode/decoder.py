@@ -56,6 +56,7 @@ class Decoder:
         self.fast, self.quantize, self.exact = fast, quantize, exact
         self.copies, self.generator = Copies(quantize), torch.Generator(self.device)
         self.steps_taken = 0
+        self.verdicts: dict[Any, bool] = {}  # of compiles_right
         self.graph: torch.cuda.CUDAGraph | None = None
         self.captured: Any = None  # all that the graph depends on
         self.tokenizer, self.token, self.capacity = None, torch.empty(0), 0  # type: ignore[var-annotated]
@@ -150,14 +151,28 @@ class Decoder:
         stepper = self.model
         if copies or self.compiled:
             stepper = with_thin_leaves(self.model, copies, self.compiled, len(self.token))
+        # A check or a replay would call a user's hooks too often or too seldom.
+        checked = self.compiled and (self.device.type != "cpu" or not has_hooks(self.model))
+        if checked and not self.compiles_right(stepper):
+            stepper, checked = with_thin_leaves(self.model, copies, False), False
         self.forward = self.forward_of(stepper)
         if self.device.type == "cuda" and self.fast is not False:
             self.capture_fastest(stepper)
-        elif self.device.type == "cpu" and self.compiled and not has_hooks(self.model):
+        elif self.device.type == "cpu" and checked:
             self.forward = Replayed(self.forward, self.cache, self.token, self.capacity)
 
     def step_error(self, stepper: GPT) -> float:
         return relative_error(*(self.logits(model, copy.deepcopy(self.cache)) for model in (stepper, self.model)))
+
+    def compiles_right(self, stepper: GPT) -> bool:
+        """Whether the compiled step agrees with the plain one. Each shape is compiled anew, and so is checked once."""
+        shape = self.shape, len(self.token)
+        if shape not in self.verdicts:
+            reason = failure(partial(self.step_error, stepper), 0.3 if self.quantize else 0.1)
+            if reason:
+                say(f"decoding without compiling: {reason}")
+            self.verdicts[shape] = not reason
+        return self.verdicts[shape]
 
     def capture_fastest(self, stepper: GPT) -> None:
         """None of these kernels is used before it has agreed with the plain step on this GPU."""
@@ -170,9 +185,6 @@ class Decoder:
         self.graph, self.captured = None, depends_on
 
         candidates = [stepper]
-        if self.compiled and (reason := failure(partial(self.step_error, stepper), 0.1)):
-            say(f"decoding without compiling: {reason}")
-            candidates = [with_thin_leaves(self.model, self.copies if self.quantize else None, False)]
         if find_spec("triton"):
             from nanopause.decode import fused
 

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanopause.train_kernels import AVX512, Keys, Matmul, Span, all_reachable, as_bias, linear, stored
+from nanopause.devices.fusion import stored
+from nanopause.train_kernels import AVX512, Keys, Matmul, Span, all_reachable, as_bias, linear
 
 REGISTERS = 24 if AVX512 else 12  # a CPU's vector registers that can hold sums: three quarters of them
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanopause.train_kernels import stored
+KEEPS_OFFSETS = torch.__version__ >= "2.14"  # 2.11 compiles as_strided wrongly for a view that starts inside a tensor
 
 
 def fusing_options() -> dict[str, Any]:
@@ -19,6 +19,14 @@ def fusing_options() -> dict[str, Any]:
         "triton.mix_order_reduction_max_reads": 12,  # in fp8, a norm's backward pass also reads three scales a row
     }
     return {name: value for name, value in options.items() if name in list_options()}
+
+
+def stored(x: Tensor) -> Tensor:
+    """x, computed once. Left to itself, the compiler may compute it anew in each loop that reads it."""
+    x = x.contiguous()
+    if torch.compiler.is_compiling() and not KEEPS_OFFSETS:  # this may cost a copy, and has no gradient
+        return torch.ops.prims.inductor_force_stride_order(x, x.stride())
+    return x.as_strided(x.shape, x.stride())
 
 
 class Kept(torch.autograd.Function):

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanopause.devices.fusion import kept
+from nanopause.devices.fusion import kept, stored
 from nanopause.devices.gradients import StandIn, add_gradient, addmm_gradient
 from nanopause.errors import require
-from nanopause.train_kernels import linear, stored
+from nanopause.train_kernels import linear
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
