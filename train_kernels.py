@@ -301,7 +301,7 @@ class ChunkedSum(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, of_chunk: Any, vocab_size: int, targets: Tensor, predictions: Tensor, *parameters: Tensor
-    ) -> Any:
+    ) -> Tensor:
         total, d_chunks = predictions.new_zeros((), dtype=torch.float32), []
         with fresh_gradients(parameters):  # a matmul leaf may add to .grad by itself
             for chunk, chunk_targets in in_chunks(predictions, targets, vocab_size):

@@ -23,8 +23,8 @@ FRONT = ("model", "train_kernels", "train", "prepare", "sample", "eval", "compar
 
 # The hand-written twins, decode/fused.py and serving/vllm_model.py, compute what these files compute, as long as
 # `structure` gives this for them. Change it only after bringing both twins up to date.
-MIRRORED = ("model.py", "train_kernels.py", "nanopause/decode/cache.py")
-STOCK = "c264e717ea49dd25"
+MIRRORED = ("model.py", "train_kernels.py", "nanopause/flash.py", "nanopause/decode/cache.py")
+STOCK = "30544f807f58e50e"
 
 Files = dict[str, Path]
 

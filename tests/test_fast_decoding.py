@@ -191,7 +191,8 @@ def test_without_fbgemm_the_plain_product_serves(monkeypatch):
 def test_the_smaller_copies_take_any_shape_and_int8_any_scale(rows, size, width):
     torch.manual_seed(rows)
     weight, x = torch.randn(size, width), torch.randn(rows, 1, width)
-    torch.testing.assert_close(thin.Fp16(weight, rows >= 8)(x), x @ weight.half().float().T, atol=1e-4, rtol=1e-4)
+    x *= min(1, 128 / width)  # so that long sums round no more than short ones
+    torch.testing.assert_close(thin.Fp16(weight, rows >= 8)(x), x @ weight.half().float().T, atol=1e-4, rtol=0)
     weight[:, 3] *= 1000
     x[..., 3] /= 1000
     assert (thin.Int8(weight, rows >= 8)(x) - x @ weight.T).norm() < 0.01 * (x @ weight.T).norm()

@@ -168,7 +168,8 @@ class Decoder:
         """Whether the compiled step agrees with the plain one. Each shape is compiled anew, and so is checked once."""
         shape = self.shape, len(self.token)
         if shape not in self.verdicts:
-            reason = failure(partial(self.step_error, stepper), 0.3 if self.quantize else 0.1)
+            tolerance = 0.3 if self.quantize and self.device.type == "cpu" else 0.1  # a CPU has no other quick int8
+            reason = failure(partial(self.step_error, stepper), tolerance)
             if reason:
                 say(f"decoding without compiling: {reason}")
             self.verdicts[shape] = not reason
