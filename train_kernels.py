@@ -31,11 +31,12 @@ class Span(NamedTuple):
     position: Tensor  # (T,)
     document_start: Tensor  # (B, T): the position at which each token's document starts
     starts: Tensor | None = None  # (documents + 1,): their offsets in the flattened batch, for the flash back ends
+    masks: dict[Any, Tensor] | None = None  # with a dict here, layers that read alike make their mask only once
 
     @staticmethod
     def of_rows(tokens: Tensor) -> "Span":
         """Each row is one document."""
-        return Span(torch.arange(tokens.size(1), device=tokens.device), torch.zeros_like(tokens))
+        return Span(torch.arange(tokens.size(1), device=tokens.device), torch.zeros_like(tokens), masks={})
 
 
 class Keys(NamedTuple):
@@ -89,16 +90,17 @@ def fastest_way(q: Tensor, sources: list[Keys]) -> partial[Tensor]:
             return partial(banded_attention, band=length)
     if bf16 and q.requires_grad and length <= 1024:  # more blocks than that would compile slowly
         return partial(masked_attention, size=256, attend=partial(checkpoint, explicit_attention, use_reentrant=False))
-    large_heads = length >= 192 and window >= 512 and q.size(-1) >= 64 and len(q) * q.size(-2) > 1
-    plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    if X86 and AVX512 and q.dtype == torch.float32 and large_heads and plain:  # a long prompt
-        return partial(masked_attention, size=256, attend=one_dnn_attention)
+    if q.dtype == torch.float32 and length > 1 and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        large_heads = length >= 192 and q.size(-1) >= 64 and len(q) * q.size(-2) > 1
+        if X86 and AVX512 and large_heads and min(window, k.size(1)) >= 512:  # a long prompt
+            return partial(masked_attention, size=256, attend=one_dnn_attention)
+        return partial(masked_attention, size=64, attend=grouped_attention)
     return partial(masked_attention, size=128, attend=fused_attention)
 
 
-def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask as what to add to the scores."""
-    bias = torch.where(visible, 0.0, -torch.inf).to(dtype).contiguous()
+    bias = torch.where(mask, 0.0, -torch.inf).to(dtype).contiguous()
     return bias.as_strided(bias.shape, bias.stride())  # so that the compiler makes it once, not in each loop
 
 
@@ -107,29 +109,51 @@ def can_read(position: Tensor, document_start: Tensor, window: int, key_position
     return (key_position.int() >= oldest.int()) & (key_position.int() <= position.int())  # 32 bits are quicker
 
 
-def reachable(source: Keys, span: Span, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The keys and values that queries `start` to `stop` may reach, and the mask of those that each one reads."""
-    k, v, window, at = source
-    if at is None:
-        at, earlier = span.position, k.size(1) - len(span.position)
-        if earlier:
-            at = torch.cat([at[0] + torch.arange(-earlier, 0, device=at.device), at])
-        reach = slice(max(0, earlier + start - window + 1), earlier + stop)
-        k, v, at = k[:, reach], v[:, reach], at[reach]
-    position, first = span.position[start:stop, None], span.document_start[:, start:stop, None]
-    return k, v, can_read(position, first, window, at)  # (B, queries, keys)
+def reach(source: Keys, span: Span, start: int, stop: int) -> slice:
+    """The keys that queries `start` to `stop` may reach."""
+    if source.position is not None:
+        return slice(None)
+    earlier = source.k.size(1) - span.position.size(0)
+    return slice(max(0, earlier + start - source.window + 1), earlier + stop)
 
 
-def all_reachable(sources: list[Keys], span: Span, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`reachable` of every source, end to end, for one softmax."""
-    k, v, visible = reachable(sources[0], span, start, stop)
-    for source in sources[1:]:
-        more_k, more_v, more_visible = reachable(source, span, start, stop)
-        # With the heads flattened, since torch 2.11 cannot compile this in four dimensions for a cache of any length.
-        k = torch.cat([k.flatten(2), more_k.flatten(2)], dim=1).unflatten(2, k.shape[2:])
-        v = torch.cat([v.flatten(2), more_v.flatten(2)], dim=1).unflatten(2, v.shape[2:])
-        visible = torch.cat([visible, more_visible], dim=2)
-    return k, v, visible
+def reachable(sources: list[Keys], span: Span, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """The keys and values in reach, of every source end to end, for one softmax."""
+    near = [reach(source, span, start, stop) for source in sources]
+    keys = [source.k[:, some] for source, some in zip(sources, near, strict=True)]
+    values = [source.v[:, some] for source, some in zip(sources, near, strict=True)]
+    return end_to_end(keys), end_to_end(values)
+
+
+def end_to_end(parts: list[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    # With the heads flattened, since torch 2.11 cannot compile this in four dimensions for a cache of any length.
+    return torch.cat([part.flatten(2) for part in parts], dim=1).unflatten(2, parts[0].shape[2:])
+
+
+def visible(sources: list[Keys], span: Span, start: int, stop: int) -> Tensor:
+    """Which of the `reachable` keys each query reads, (B, queries, keys)."""
+    position, first, masks = span.position[start:stop, None], span.document_start[:, start:stop, None], []
+    for source in sources:
+        at = source.position
+        if at is None:
+            at, earlier = span.position, source.k.size(1) - len(span.position)
+            if earlier:
+                at = torch.cat([at[0] + torch.arange(-earlier, 0, device=at.device), at])
+        masks.append(can_read(position, first, source.window, at[reach(source, span, start, stop)]))
+    return masks[0] if len(masks) == 1 else torch.cat(masks, dim=2)
+
+
+def shared_bias(sources: list[Keys], span: Span, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+    """`visible` as a bias, (B, 1, queries, keys). Uncompiled, making it in each layer is a sixth of the attention."""
+    if span.masks is None or torch.compiler.is_compiling():
+        return as_bias(visible(sources, span, start, stop)[:, None], dtype)
+    layouts = [(source.k.size(1), source.window, source.position) for source in sources]
+    key = span.position, span.document_start, start, stop, dtype, *layouts  # as a key, a tensor equals only itself
+    if key not in span.masks:
+        span.masks[key] = shared_bias(sources, span._replace(masks=None), start, stop, dtype)
+    return span.masks[key]
 
 
 def masked_attention(q: Tensor, sources: list[Keys], span: Span, size: int, attend: Callable[..., Tensor]) -> Tensor:
@@ -137,34 +161,39 @@ def masked_attention(q: Tensor, sources: list[Keys], span: Span, size: int, atte
     outputs, stop = [], 0
     for block in q.split(size, dim=2):
         start, stop = stop, stop + block.size(2)
-        k, v, visible = all_reachable(sources, span, start, stop)
-        # A KV head's queries go in as extra rows, so that its keys are read once for them all.
+        k, v = reachable(sources, span, start, stop)
+        bias = shared_bias(sources, span, start, stop, q.dtype)
         rows = block.permute(1, 3, 0, 4, 2, 5)  # (B, n_kv_head, S, group, block, head_dim)
-        out = attend(rows.flatten(2, 4), k.transpose(1, 2), v.transpose(1, 2), visible[:, None])
-        outputs.append(out.unflatten(2, rows.shape[2:5]).permute(2, 0, 4, 1, 3, 5))
+        out = attend(rows, k.transpose(1, 2), v.transpose(1, 2), bias)
+        outputs.append(out.permute(2, 0, 4, 1, 3, 5))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
 
-def fused_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """`rows` are several heads' queries, end to end, and `visible` is one head's mask."""
-    mask = as_bias(visible, rows.dtype).repeat(1, 1, rows.size(2) // visible.size(2), 1)
+def fused_attention(rows: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """A KV head's queries go in end to end, as one head's, so that its keys are read once for them all."""
+    mask = bias.repeat(1, 1, rows.size(2) * rows.size(3), 1)
     # Left to itself Hopper takes cuDNN, which builds a plan for each new shape.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if rows.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(rows, k, v, mask)
+        return F.scaled_dot_product_attention(rows.flatten(2, 4), k, v, mask).unflatten(2, rows.shape[2:5])
 
 
-def explicit_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+def grouped_attention(rows: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """The same with the heads kept apart, which spares a prompt the copies of its queries and its mask."""
+    return F.scaled_dot_product_attention(rows.flatten(1, 3), k, v, bias, enable_gqa=True).view(rows.shape)
+
+
+def explicit_attention(rows: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """The same as two matmuls and a softmax."""
-    scores = Scores.apply(rows, k).unflatten(-2, (-1, visible.size(-2))) * rows.size(-1) ** -0.5
-    weights = (scores + as_bias(visible, scores.dtype).unsqueeze(-3)).softmax(dim=-1)
-    return weights.to(v.dtype).flatten(-3, -2) @ v
+    scores = Scores.apply(rows.flatten(-4, -2), k).unflatten(-2, (-1, bias.size(-2))) * rows.size(-1) ** -0.5
+    weights = (scores + bias.unsqueeze(-3)).softmax(dim=-1)
+    return (weights.to(v.dtype).flatten(-3, -2) @ v).view(rows.shape)
 
 
-def one_dnn_attention(rows: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+def one_dnn_attention(rows: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """The same a head at a time, without gradients. SDPA multiplies with MKL, which leaves AMD's AVX-512 unused."""
-    rows, bias, heads = rows * rows.size(-1) ** -0.5, as_bias(visible, rows.dtype), []
+    heads = []
     for b, h in product(range(k.size(0)), range(k.size(1))):
-        scores = one_dnn(rows[b, h], k[b, h].contiguous()).unflatten(0, (-1, bias.size(2))).add_(bias[b])
+        scores = one_dnn(rows[b, h].contiguous(), k[b, h] * k.size(-1) ** -0.5).add_(bias[b])
         heads.append(one_dnn(torch.softmax(scores, dim=-1, out=scores), v[b, h].contiguous().T))
     return torch.stack(heads).view(rows.shape)
 
@@ -212,11 +241,10 @@ def banded_attention(q: Tensor, sources: list[Keys], span: Span, band: int) -> T
         return torch.cat([blocks[..., i : i + count, :, :] for i in range(back + 1)], dim=-2)
 
     position, first = span.position.view(count, band, 1), span.document_start.reshape(-1, 1, count, band, 1)
-    visible = can_read(position, first, window, with_earlier(span.position[:, None], -1).mT)
+    bias = as_bias(can_read(position, first, window, with_earlier(span.position[:, None], -1).mT), torch.float32)
     rows = q.unflatten(2, (count, band)).permute(1, 4, 2, 0, 5, 3, 6)  # (B, n_kv_head, count, S, group, band, head_dim)
     k, v = with_earlier(k.transpose(1, 2)), with_earlier(v.transpose(1, 2))
-    out = explicit_attention(rows.flatten(3, 5), k, v, visible)
-    return out.view(rows.shape).permute(3, 0, 2, 5, 1, 4, 6).flatten(2, 3)
+    return explicit_attention(rows, k, v, bias).permute(3, 0, 2, 5, 1, 4, 6).flatten(2, 3)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -224,13 +252,13 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     weight = weight.to(x.dtype)
     if not (X86 and x.is_cpu and x.dtype == torch.float32 and weight.numel() >= 2**14) or torch.compiler.is_compiling():
         return F.linear(x, weight)
-    rows = x.reshape(-1, x.size(-1))
-    if len(rows) <= 4 and len(weight) % 2 == 0 and not torch.is_grad_enabled():
+    (size, width), rows = weight.shape, x.numel() // weight.size(1)
+    if 0 < rows <= 4 and size % 2 == 0 and not torch.is_grad_enabled():
         # A decode step. On AMD processors MKL's own way takes twice as long, and twice that for two streams.
-        halves = torch.bmm(weight.unflatten(0, (2, -1)), rows.T.expand(2, -1, -1))
-        return halves.flatten(0, 1).T.contiguous().view(*x.shape[:-1], len(weight))
+        halves = torch.bmm(weight.reshape(2, -1, width), x.reshape(rows, width).T.expand(2, -1, -1))
+        return halves.view(size, rows).T.contiguous().view(*x.shape[:-1], size)
     # MKL leaves AMD's AVX-512 unused, and is slow for few rows.
-    if not AVX512 and len(rows) >= 64:
+    if not rows or (rows >= 64 and not AVX512):
         return F.linear(x, weight)
     return OneDnnLinear.apply(x, weight) if torch.is_grad_enabled() else one_dnn(x, weight)
 

@@ -21,10 +21,10 @@ IN_WHEEL = (PACKAGE / "config").is_dir()
 ROOT = PACKAGE if IN_WHEEL else PACKAGE.parent
 FRONT = ("model", "train_kernels", "train", "prepare", "sample", "eval", "compare", "bench", "convert")
 
-# The hand-written twins, decode/fused.py and serving/vllm_model.py, compute what these files compute, as long as
-# `structure` gives this for them. Change it only after bringing both twins up to date.
+# The hand-written twins (decode/fused.py, decode/one_pass.py and serving/vllm_model.py) compute what these files
+# compute, as long as `structure` gives this for them. Change it only after bringing the twins up to date.
 MIRRORED = ("model.py", "train_kernels.py", "nanopause/flash.py", "nanopause/decode/cache.py")
-STOCK = "30544f807f58e50e"
+STOCK = "0f1a51a3c3fd6645"
 
 Files = dict[str, Path]
 
@@ -139,6 +139,7 @@ def structure(node: object) -> object:
     return node
 
 
+@cache
 def mirrored_digest() -> str:
     return hashlib.sha256(repr([structure(parse(locate(name))) for name in MIRRORED]).encode()).hexdigest()[:16]
 

@@ -89,19 +89,34 @@ def test_banded_attention_is_the_definition(seed):
     assert kernel_checks.worst_error(*both, shapes, *FP32) < 1e-5
 
 
-@pytest.mark.skipif(not train_kernels.X86, reason="needs oneDNN")
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("way", "lengths"), [("grouped_attention", [2, 65, 192, 257]), ("one_dnn_attention", [512, 513, 600])]
+)
 @torch.no_grad()
-def test_a_long_prompts_attention_is_the_definition(monkeypatch, seed):
+def test_a_prompts_attention_is_the_definition(monkeypatch, way, lengths, seed):
+    if way == "one_dnn_attention" and not train_kernels.X86:
+        pytest.skip("needs oneDNN")
     monkeypatch.setattr(train_kernels, "AVX512", True)
     rng = random.Random(seed)
-    length, window, streams, rows = rng.choice([192, 257, 600]), rng.choice([512, 9999]), *rng.choices([1, 2], k=2)
+    length, window, streams, rows = rng.choice(lengths), rng.choice([512, 9999]), *rng.choices([1, 2], k=2)
     torch.manual_seed(seed)
     q, (k, v) = torch.randn(streams, rows, length, 4, 64), torch.randn(2, rows, length, 2, 64)
     keys = [train_kernels.Keys(k, v, window), train_kernels.Keys(v, k, 3)][: rng.choice([1, 2])]
     span = batches.documents(torch.rand(rows, length) < rng.choice([0, 0.02]), CPU)
-    monkeypatch.setattr(train_kernels, "fused_attention", None)
+    assert train_kernels.fastest_way(q.unflatten(3, (2, 2)), keys).keywords["attend"].__name__ == way
     assert relative_error(train_kernels.attention(q, keys, span), kernel_checks.plain_attention(q, keys, span)) < 1e-5
+
+
+def test_a_mask_is_shared_only_by_layers_that_read_alike():
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 2, 20, 4, 8), torch.randn(2, 2, 20, 2, 8)
+    rows = train_kernels.Span.of_rows(torch.zeros(2, 20, dtype=torch.long))
+    cut = rows._replace(document_start=rows.document_start + 9 * (rows.position >= 9))
+    for span, window in [(rows, 3), (rows, 7), (cut, 7)] * 2:
+        keys = [train_kernels.Keys(k, v, window)]
+        torch.testing.assert_close(train_kernels.attention(q, keys, span), kernel_checks.plain_attention(q, keys, span))
+    assert len(rows.masks) == 3
 
 
 BANDED = [(64, 8), (128, 64), (96, 64), (256, 1000), (320, 130), (288, 130)]

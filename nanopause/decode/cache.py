@@ -114,7 +114,8 @@ class Cache:
         held = {size: positions_held(position[-1], min(self.length, size), size) for size in sizes}
         for ring in chain(*self.layers):
             ring.held, ring.past = held[ring.k.size(2)], self.length - count
-        return Span(position, self.padding * (position >= self.padding))  # padding is a document of its own
+        document_start = self.padding * (position >= self.padding)  # padding is a document of its own
+        return Span(position, document_start, masks={})
 
     def broadcast(self, one: "Cache") -> None:
         """Fill every row from a cache of one row, in place."""
@@ -146,12 +147,16 @@ def write_and_stop(layer: Layer, new: list[Keys], span: Span) -> list[Keys]:
     return keys
 
 
+def chunk_size(batch: int) -> int:
+    return max(32, min(1024, 8192 // batch))
+
+
 def prefill(model: GPT, tokens: Tensor, cache: Cache) -> None:
     """Write tokens into the cache, in chunks of bounded size, with the state alone where it does not depend on more."""
     state_only = not (model.config.shared_ffn or model.config.pause_window)
     layers = [*cache.layers[:-1], partial(write_and_stop, cache.layers[-1])]
     stopping = SimpleNamespace(layers=layers, advance=cache.advance)
-    chunk = max(32, min(1024, 8192 // len(tokens)))
+    chunk = chunk_size(len(tokens))
     for start in range(0, tokens.size(1), chunk):
         with suppress(Filled):
             model.predict(tokens[:, start : start + chunk], cache=stopping, state_only=state_only)

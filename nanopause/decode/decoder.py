@@ -1,7 +1,7 @@
 """The cached decode step: the model's forward on one token, then sampling.
 
-The first token of a call always comes from the model as it is. Packing weights, compiling and capturing come after it,
-and only where the work repays them.
+The first token of a call always comes from the weights as they are. Packing them, compiling and capturing come after
+it, and only where the work repays them.
 """
 
 import copy
@@ -18,6 +18,7 @@ from torch import Tensor
 from nanopause.data.tokenizer import Tokenizer
 from nanopause.decode.cache import Cache, prefill
 from nanopause.decode.graphs import capture
+from nanopause.decode.one_pass import prefill_and_predict, suits_one_pass
 from nanopause.decode.replay import Replayed
 from nanopause.decode.sampling import Draw, Sampling, choose, draw
 from nanopause.decode.stepper import advance_for_compiled, with_thin_leaves
@@ -77,21 +78,21 @@ class Decoder:
         self.capacity = max(self.capacity, capacity)
         self.cache.reserve(self.capacity)
         self.fed: list[int] = []  # the first row's tokens that are in the cache
+        self.first_logits: Tensor | None = None
         self.slow_down()
 
     @torch.no_grad()
     def prefill(self, prompts: list[list[int]]) -> None:
-        """Cache all but the last token of each prompt. That one goes through the first step."""
+        """Start from these prompts."""
         if len(prompts) != len(self.token) or max(map(len, prompts)) + self.sampling.max_new_tokens > self.capacity:
             raise ValueError(f"this decoder takes {len(self.token)} prompts and {self.capacity} positions")
         tokens = self.cache.start(prompts)
         if len(prompts) > 1 and all(prompt == prompts[0] for prompt in prompts):  # samples of one prompt share the work
             one = Cache(self.model, 1)
-            prefill(self.model, tokens[:1, :-1], one)
+            self.read(tokens[:1], one)
             self.cache.broadcast(one)
         else:
-            prefill(self.model, tokens[:, :-1], self.cache)
-        self.token.copy_(tokens[:, -1:])
+            self.read(tokens, self.cache)
         self.fed = prompts[0][:-1]
         self.generator.manual_seed(self.sampling.seed)
 
@@ -107,10 +108,17 @@ class Decoder:
         self.capacity = max(self.capacity, len(tokens) + self.sampling.max_new_tokens)
         self.cache.reserve(self.capacity)
         self.cache.seek(known)
-        new = torch.tensor([tokens[known:]], device=self.device)
-        prefill(self.model, new[:, :-1], self.cache)
-        self.token.copy_(new[:, -1:])
+        self.read(torch.tensor([tokens[known:]], device=self.device), self.cache)
         self.fed = tokens[:-1]
+
+    def read(self, tokens: Tensor, cache: Cache) -> None:
+        """The last token goes through the first step, unless one pass can give that step's logits too."""
+        self.token.copy_(tokens[:, -1:])
+        self.first_logits = None
+        if suits_one_pass(self.model):
+            self.first_logits = prefill_and_predict(self.model, tokens, cache).expand(len(self.token), -1)
+        else:
+            prefill(self.model, tokens[:, :-1], cache)
 
     def logits(self, model: GPT, cache: Cache) -> Tensor:
         span = advance_for_compiled(cache) if self.compiled else cache.advance(1)
@@ -122,7 +130,9 @@ class Decoder:
     @torch.no_grad()
     def step(self, forward: Callable[[], Tensor]) -> None:
         """Feed `token` in, and overwrite it with the next one."""
-        logprobs = forward().log_softmax(dim=1, dtype=torch.float32)
+        logits = forward() if self.first_logits is None else self.first_logits
+        self.first_logits = None
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
         scores = logprobs.index_fill(1, self.silent, -torch.inf) if len(self.silent) else logprobs
         self.token.copy_(choose(scores, self.sampling, self.generator, self.draw))
         torch.gather(logprobs, 1, self.token, out=self.logprob)

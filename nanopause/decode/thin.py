@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanopause.devices.fusion import stored
-from nanopause.train_kernels import AVX512, Keys, Matmul, Span, all_reachable, as_bias, linear
+from nanopause.train_kernels import AVX512, Keys, Matmul, Span, as_bias, linear, reachable, visible
 
 REGISTERS = 24 if AVX512 else 12  # a CPU's vector registers that can hold sums: three quarters of them
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
@@ -151,12 +151,12 @@ def thin_attention(q: Tensor, sources: list[Keys], span: Span, backend: str = ""
 
     The keys go in blocks, which threads can share out and which stay in the nearest cache.
     """
-    k, v, visible = all_reachable(sources, span, 0, 1)
+    k, v = reachable(sources, span, 0, 1)
     length, block = k.size(1), 64 if q.is_cpu else 32
     slots = torch.arange((length + block - 1) // block * block, device=q.device).view(-1, block)
     used = slots.clamp(max=length - 1).clamp(min=0)  # which spares a test for indices from the end
     k, v = k.transpose(1, 2)[:, :, used], v.transpose(1, 2)[:, :, used]  # (B, n_kv_head, blocks, block, head_dim)
-    bias = as_bias(visible[:, :, used] & (slots < length), torch.float32)
+    bias = as_bias(visible(sources, span, 0, 1)[:, :, used] & (slots < length), torch.float32)
     grouped = q[:, :, 0].unflatten(2, (k.size(1), -1)).movedim(3, 1)  # (S, group, B, n_kv_head, head_dim)
     queries = stored(grouped.float() * q.size(-1) ** -0.5).flatten(0, 1)
 

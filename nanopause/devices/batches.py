@@ -35,7 +35,7 @@ def documents(opens: Tensor, device: torch.device) -> Span:
     opens = opens | (position == 0)
     first = (position * opens).cummax(dim=1).values
     starts = F.pad(opens.flatten().nonzero()[:, 0], (0, 1), value=opens.numel()).int()
-    span = Span(*(to_device(tensor, device) for tensor in (position, first, starts)))
+    span = Span(to_device(position, device), to_device(first, device), to_device(starts, device))
     torch._dynamo.maybe_mark_dynamic(span.starts, 0)  # one graph serves any number of documents
     return span
 
