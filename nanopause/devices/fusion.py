@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanopause.train_kernels import AVX512
+
 KEEPS_OFFSETS = torch.__version__ >= "2.14"  # 2.11 compiles as_strided wrongly for a view that starts inside a tensor
 
 
@@ -12,12 +14,14 @@ def fusing_options() -> dict[str, Any]:
     """Arithmetic is free beside memory, so a long expression is computed again rather than written out."""
     from torch._inductor import list_options  # which takes a second
 
-    options = {
+    options: dict[str, Any] = {
         "realize_reads_threshold": 64,
         "realize_acc_reads_threshold": 64,
         "realize_opcount_threshold": 300,
         "triton.mix_order_reduction_max_reads": 12,  # in fp8, a norm's backward pass also reads three scales a row
     }
+    if AVX512:  # for Intel, GCC would write a vector in halves, and reading it back whole stalls the processor
+        options["cpp.march"] = "native -mprefer-vector-width=512"
     return {name: value for name, value in options.items() if name in list_options()}
 
 
