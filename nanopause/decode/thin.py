@@ -71,6 +71,18 @@ class Fp16:
         return sums(x, self.parts)[..., : self.size].to(x.dtype)
 
 
+def in_words(quarters: Tensor) -> Tensor:
+    """Four tensors of -127 to 127 as the bytes of one. Shifted to a word's top, a byte is its value times 2**24.
+
+    The bytes below it stay there as a fraction. Its rounding allows for them, so reading it takes no second shift.
+    """
+    words = torch.zeros_like(quarters[0], dtype=torch.int32)
+    for place, values in enumerate(quarters):
+        fraction = words / 256**place
+        words |= ((values - fraction).round().int() & 255) << (8 * place)
+    return words
+
+
 class Int8:
     """A copy in 8 bits, with a scale for each column and for each row. The activations are not rounded."""
 
@@ -78,17 +90,16 @@ class Int8:
         weight = weight.float()
         self.columns = weight.square().mean(dim=0).sqrt().clamp(min=1e-12)  # so that no column sets the rows' scales
         weight = weight / self.columns
-        self.rows = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
-        integers = (weight / self.rows[:, None]).round().to(torch.int8)
-        roomy = weight.is_cpu and AVX512  # it has the registers for twice as many sums
-        self.at_once = 16 if roomy else 8
-        count, width = 2 if roomy and not many_rows else 1, 16 if many_rows else 1
-        # Four rows share a word, which is called a float: the compiler's CPU code loads those eight times as fast.
-        quarters = torch.stack(in_parts(integers, 4 * count, width)).unflatten(0, (4, count))
-        self.words = quarters.movedim(0, -1).contiguous().view(torch.float32)[..., 0]
+        steps = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
+        self.rows = steps / 2**24
+        roomy = weight.is_cpu and AVX512  # it has the registers for more sums
+        self.at_once = 8 if not roomy else 16 if many_rows else REGISTERS
+        count, width = 3 if roomy and not many_rows else 1, 16 if many_rows else 1
+        quarters = torch.stack(in_parts(weight / steps[:, None], 4 * count, width)).unflatten(0, (4, count))
+        self.words = in_words(quarters).view(torch.float32)  # the compiler's CPU code loads floats eight times as fast
 
     def __call__(self, x: Tensor) -> Tensor:
-        parts = [(words << shift) >> 24 for shift in (24, 16, 8, 0) for words in self.words.view(torch.int32)]
+        parts = [words << shift for shift in (24, 16, 8, 0) for words in self.words.view(torch.int32)]
         product = sums(x * self.columns, parts, self.at_once)
         return (product[..., : len(self.rows)] * self.rows).to(x.dtype)
 
