@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# FlashAttention-4 and vLLM have no builds for Python 3.15.
+PYTHON ?= $(or $(shell command -v python3.14),python3)
 BIN = .venv/bin
 
 .PHONY: demo gpu test test-hub test-vllm

@@ -12,12 +12,11 @@ import sys
 import types
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
 from nanopause.errors import UserError, first_line
 from nanopause.source import ROOT
 
-T = TypeVar("T")
 PathName = Annotated[str, "path"]  # a path that stays a string, as JSON needs
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
@@ -122,7 +121,7 @@ def parse_flags(usage: str | None, *schemas: type, argv: list[str] | None = None
     values: dict[str, Any] = {}
     for key, texts in vars(flags).items():
         for text in texts:
-            value = checked(key, "--" if text == [] else text, kinds)  # before Python 3.13 argparse drops a `--`
+            value = checked(key, text, kinds)
             values[key] = (values.get(key) or []) + value if isinstance(value, list) else value
     return positional, values
 
@@ -153,7 +152,7 @@ def read_configs(names: list[str], *schemas: type) -> dict[str, Any]:
     return {key: checked(key, value, kinds, f"{name}: ") for name in names for key, value in read_config(name).items()}
 
 
-def fill(schema: type[T], values: dict[str, Any]) -> T:
+def fill[T](schema: type[T], values: dict[str, Any]) -> T:
     """An instance of a dataclass from those of `values` that it declares."""
     keys = {field.name for field in dataclasses.fields(schema)}  # type: ignore[arg-type]
     return schema(**{key: value for key, value in values.items() if key in keys})

@@ -135,7 +135,7 @@ def structure(node: object) -> object:
         return [structure(x) for x in node if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))]
     if isinstance(node, ast.AST):
         fields = [(name, structure(value)) for name, value in ast.iter_fields(node) if value not in (None, [])]
-        return type(node).__name__, fields
+        return type(node).__name__, [field for field in fields if field != ("is_lazy", 0)]  # imports have it from 3.15
     return node
 
 

@@ -1,5 +1,6 @@
 """Forks, made by editing a copy of the clone and run as a user would run them."""
 
+import ast
 import json
 import re
 import shlex
@@ -106,6 +107,14 @@ def test_a_forks_flops_are_its_own(clone, trained, flags):
 def test_the_source_is_the_one_that_the_twins_mirror():
     """After an edit to the model this fails, and the twins step aside. See the comment on STOCK."""
     assert source.mirrored_digest() == source.STOCK
+
+
+def test_a_plain_import_has_one_structure_in_every_python(monkeypatch):
+    """Exports store digests of it."""
+    monkeypatch.setattr(ast.Import, "_fields", ("names", "is_lazy"))  # as from Python 3.15
+    plain, lazy = (ast.parse("import a").body[0] for _ in range(2))
+    plain.is_lazy, lazy.is_lazy = 0, 1
+    assert source.structure(plain) == ("Import", [("names", [("alias", [("name", "a")])])]) != source.structure(lazy)
 
 
 def test_an_edit_that_changes_the_function_is_refused_with_a_way_that_works(clone, trained, flags):

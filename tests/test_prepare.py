@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import importlib
 import json
 import lzma
 import math
@@ -12,13 +11,13 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from compression import zstd
 from helpers import finish, prose, refusal, run, said, spawn, write_jsonl
 from prepared import documents
 
 from nanopause.data import chunks, json_array, readers, records
 from nanopause.data.dataset import open_dataset
 
-zstd = importlib.import_module(readers.ZSTD)
 TEXTS = [*prose(12), 'say "<|endoftext|>", ] [, NaN, -Infinity and \u2028 stay text']
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 

@@ -4,11 +4,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from nanopause.errors import UserError, first_line, require, say
 
-T = TypeVar("T")
 WAITS = (1, 2, 4, 8, 16)  # seconds
 
 
@@ -47,7 +45,7 @@ def explained(what: str, error: BaseException) -> UserError:
     return kind(f"{failed} ({first_line(error)}): {fix}")
 
 
-def ask_hub(what: str, call: Callable[[], T]) -> T:
+def ask_hub[T](what: str, call: Callable[[], T]) -> T:
     """The result of a call to huggingface_hub. `what` names the thing asked for in messages."""
     waits = list(WAITS)
     while True:

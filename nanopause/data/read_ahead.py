@@ -5,13 +5,11 @@ import tempfile
 import threading
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
 
-T = TypeVar("T")
 SPOOL = 2**31  # bytes of disk for each file that is read before its turn
 
 
-class HeadStart(Generic[T]):
+class HeadStart[T]:
     """A thread takes items from an iterator and keeps them on disk, until they are asked for."""
 
     def __init__(self, items: Iterator[T], folder: Path) -> None:

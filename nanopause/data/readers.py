@@ -2,18 +2,17 @@
 
 import codecs
 import io
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path, PurePath
-from typing import IO, Literal, TypeVar
+from typing import IO, Literal
 
-from nanopause.errors import UserError, first_line, require
+from nanopause.errors import UserError, first_line
 
-T = TypeVar("T")
 BLOCK = 2**16
-ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+ZSTD = "compression.zstd"
 CODECS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2", ".zst": ZSTD, ".zstd": ZSTD}
 KINDS = {
     suffix: kind
@@ -55,12 +54,12 @@ def kind_of(name: str) -> str:
 def open_file(path: Path, name: str) -> IO[bytes]:
     codec = CODECS.get(PurePath(name).suffix.lower())
     if codec == ZSTD:  # `zstd --long` writes windows larger than a reader accepts by default
-        zstd = require(ZSTD, "data")
+        zstd = import_module(ZSTD)
         return zstd.open(path, options={zstd.DecompressionParameter.window_log_max: 31})
-    return (require(codec, "data").open if codec else open)(path, "rb")
+    return (import_module(codec).open if codec else open)(path, "rb")
 
 
-def read_file(path: Path, name: str, reader: Callable[[IO[bytes]], Iterable[T]]) -> Iterator[T]:
+def read_file[T](path: Path, name: str, reader: Callable[[IO[bytes]], Iterable[T]]) -> Iterator[T]:
     """What `reader` yields from the decompressed file."""
     with open_file(path, name) as file:
         try:

@@ -7,11 +7,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from nanopause.errors import UserError
 
-T = TypeVar("T")
 SMALL = 2**24  # characters; threads do this much first, since it takes less time than starting processes
 SHARE = 2**22  # characters in hand for each worker, unless one batch alone is larger
 
@@ -57,7 +56,7 @@ def start_processes(workers: int, make: Callable[[], Callable[[Any], Any]]) -> E
     return pool
 
 
-def in_parallel(
+def in_parallel[T](
     function: Callable[[Any], T], make: Callable[[], Callable[[Any], T]], batches: Iterable[tuple[int, Any]]
 ) -> Generator[T, None, None]:
     """`function` of each batch, which comes with its size. In another process `make()` gives the same function."""

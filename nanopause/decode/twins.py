@@ -1,7 +1,6 @@
 """Whether a model is the one that the hand-written twins compute, and a copy in which its leaves can be swapped."""
 
 import inspect
-from typing import TypeVar
 
 from torch import nn
 
@@ -9,10 +8,8 @@ from nanopause import source
 from nanopause.devices.fast_path import in_fp32, recomputed
 from nanopause.model import GPT
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def shallow_copy(module: M) -> M:
+def shallow_copy[M: nn.Module](module: M) -> M:
     """New modules on the same parameters, buffers and hooks, without what training has wrapped around them."""
     other = object.__new__(type(module))  # copy.copy takes milliseconds for a whole model
     children = {name: child if child is None else shallow_copy(child) for name, child in module._modules.items()}

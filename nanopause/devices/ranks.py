@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nanopause.errors import UserError, failures, first_line
 
-T = TypeVar("T")
 ALONE = ContextVar("alone", default=False)
 
 
@@ -94,7 +93,7 @@ def clean_store() -> dist.Store:
     return dist.PrefixStore(f"attempt/{attempt}", store)
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * world_size()
     if world_size() > 1:
@@ -102,7 +101,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def on_first_rank(action: Callable[[], T]) -> T:
+def on_first_rank[T](action: Callable[[], T]) -> T:
     """Act once for the whole job. Every rank gets the result, or the error."""
     result: Any = None
     if rank() == 0:
