@@ -56,7 +56,7 @@ def hub(server, tmp_path, monkeypatch):
     hub.__init__()
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
     settings = dict(ENDPOINT=address, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_CACHE=str(tmp_path / "cache"))
-    for name, value in (settings | dict(HF_HUB_OFFLINE=False)).items():
+    for name, value in (settings | dict(HF_HUB_OFFLINE=False, HF_HUB_ETAG_TIMEOUT=10)).items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(hf_api.api, "endpoint", address)
     monkeypatch.setattr(hub_calls, "WAITS", (0, 0))
