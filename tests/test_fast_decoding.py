@@ -187,7 +187,7 @@ def test_without_fbgemm_the_plain_product_serves(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 6, 8, 9, 11, 16])
-@pytest.mark.parametrize(("size", "width"), [(96, 40), (97, 128), (99, 32), (21, 2304), (9, 1100)])
+@pytest.mark.parametrize(("size", "width"), [(96, 40), (97, 128), (99, 32), (21, 2304), (9, 1100), (33, 131)])
 def test_the_smaller_copies_take_any_shape_and_int8_any_scale(rows, size, width):
     torch.manual_seed(rows)
     weight, x = torch.randn(size, width), torch.randn(rows, 1, width)

@@ -13,6 +13,7 @@ from nanopause.devices.fusion import stored
 from nanopause.train_kernels import AVX512, Keys, Matmul, Span, as_bias, linear, reachable, visible
 
 REGISTERS = 24 if AVX512 else 12  # a CPU's vector registers that can hold sums: three quarters of them
+SUMS = 8  # that a product makes side by side
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
 
@@ -24,30 +25,28 @@ def aligned(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([linear(x, weight[:-spare]), linear(x, weight[-spare:])], dim=-1)
 
 
-def sums(x: Tensor, parts: list[Tensor], at_once: int = 8) -> Tensor:
+def sums(x: Tensor, parts: list[Tensor], times: Callable[[Tensor, Tensor], Tensor] = torch.mul) -> Tensor:
     """x @ weight.T as several sums of one shape, which the compiler makes in one pass over the weight's parts.
 
     So two streams cost what one does, and the product joins the kernels around it. Uncompiled, it is slow.
     """
-    pieces, _, cols, _ = parts[0].shape
+    pieces, cols = len(parts[0]), x.size(-1) // len(parts[0])
     rows = stored(x.reshape(-1, x.size(-1)).float())
-    together = next(count for count in range(at_once // len(parts), 0, -1) if len(rows) % count == 0)
+    together = next(count for count in range(SUMS // len(parts), 0, -1) if len(rows) % count == 0)
     groups = rows.view(together, -1, pieces, 1, cols, 1).movedim(1, 3)  # (together, pieces, 1, some rows, cols, 1)
-    terms = [part[:, :, None].float() * some_rows for some_rows in groups for part in parts]
+    terms = [times(part[:, :, None], some_rows) for some_rows in groups for part in parts]
     results = torch.stack([term.sum(dim=-2) for term in terms]).sum(dim=1)  # (terms, panels, some rows, width)
     return results.unflatten(0, (together, -1)).movedim(3, 1).reshape(*x.shape[:-1], -1)
 
 
-def in_parts(weight: Tensor, count: int, width: int) -> list[Tensor]:
+def in_parts(weight: Tensor, count: int, width: int, pieces: int = 1) -> list[Tensor]:
     """For `sums`: its rows, padded, in `count` parts of (pieces, panels, cols, width).
 
-    A core reads memory faster from two places at once. A panel is `width` rows side by side: with many rows of x
+    A core reads memory faster from several places at once. A panel is `width` rows side by side: with many rows of x
     arithmetic is the limit, and panels as wide as a vector spare the sums across one. With few, narrow panels give the
-    threads more to share out. Those are cut into pieces, since a second stream slows a row of over 1,024 by a tenth.
+    threads more to share out.
     """
-    cols, pieces = weight.size(1), 1
-    if weight.is_cpu and width == 1 and cols > 1024:
-        pieces = next((n for n in range(math.ceil(cols / 1024), cols // 256) if cols % (32 * n) == 0), 1)
+    cols = weight.size(1)
     padded = F.pad(weight, (0, 0, 0, -len(weight) % (count * width)))
     return list(padded.view(count, -1, width, pieces, cols // pieces).permute(0, 3, 1, 4, 2).contiguous())
 
@@ -65,22 +64,33 @@ class Fp16:
     """A copy in 16 bits, multiplied in fp32, for the compiled step."""
 
     def __init__(self, weight: Tensor, many_rows: bool = False) -> None:
-        self.parts, self.size = in_parts(weight.half(), 2, 32 if many_rows else 1), len(weight)
+        cols, pieces = weight.size(1), 1
+        if cols > 1024 and not many_rows:  # a second stream slows a longer row by a tenth
+            pieces = next((n for n in range(math.ceil(cols / 1024), cols // 256) if cols % (32 * n) == 0), 1)
+        self.parts, self.size = in_parts(weight.half(), 2, 32 if many_rows else 1, pieces), len(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
         return sums(x, self.parts)[..., : self.size].to(x.dtype)
 
 
-def in_words(quarters: Tensor) -> Tensor:
-    """Four tensors of -127 to 127 as the bytes of one. Shifted to a word's top, a byte is its value times 2**24.
+def in_words(part: Tensor) -> Tensor:
+    """Values of -127 to 127, with each quarter of the columns as one byte of the words.
 
-    The bytes below it stay there as a fraction. Its rounding allows for them, so reading it takes no second shift.
+    Shifted to a word's top, a byte is its value times 2**24, with the lower bytes as a fraction. Its rounding allows
+    for those, so reading it takes no second shift.
     """
-    words = torch.zeros_like(quarters[0], dtype=torch.int32)
+    quarters = part.chunk(4, dim=-2)
+    words = quarters[0].new_zeros(quarters[0].shape, dtype=torch.int32)
     for place, values in enumerate(quarters):
         fraction = words / 256**place
         words |= ((values - fraction).round().int() & 255) << (8 * place)
-    return words
+    return words.view(torch.float32)  # the compiler's CPU code loads floats eight times as fast
+
+
+def words_times(words: Tensor, x: Tensor) -> Tensor:
+    integers = words.view(torch.int32)
+    a, b, c, d = x.chunk(4, dim=-2)
+    return (integers << 24) * a + (integers << 16) * b + (integers << 8) * c + integers * d
 
 
 class Int8:
@@ -91,16 +101,12 @@ class Int8:
         self.columns = weight.square().mean(dim=0).sqrt().clamp(min=1e-12)  # so that no column sets the rows' scales
         weight = weight / self.columns
         steps = weight.abs().amax(dim=1).clamp(min=1e-12) / 127
-        self.rows = steps / 2**24
-        roomy = weight.is_cpu and AVX512  # it has the registers for more sums
-        self.at_once = 8 if not roomy else 16 if many_rows else REGISTERS
-        count, width = 3 if roomy and not many_rows else 1, 16 if many_rows else 1
-        quarters = torch.stack(in_parts(weight / steps[:, None], 4 * count, width)).unflatten(0, (4, count))
-        self.words = in_words(quarters).view(torch.float32)  # the compiler's CPU code loads floats eight times as fast
+        self.rows, self.padding = steps / 2**24, (0, -weight.size(1) % 4)
+        count, width = (1, 16) if many_rows else (4, 1)
+        self.parts = [in_words(part) for part in in_parts(F.pad(weight / steps[:, None], self.padding), count, width)]
 
     def __call__(self, x: Tensor) -> Tensor:
-        parts = [words << shift for shift in (24, 16, 8, 0) for words in self.words.view(torch.int32)]
-        product = sums(x * self.columns, parts, self.at_once)
+        product = sums(F.pad(x * self.columns, self.padding), self.parts, words_times)
         return (product[..., : len(self.rows)] * self.rows).to(x.dtype)
 
 
