@@ -78,6 +78,8 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
             if not error.filename and error.errno not in WRITE_ERRORS:
                 raise
             message = f"{error.filename or 'cannot write'}: {error.strerror}"
+        finally:
+            gc.unfreeze()  # at the exit, Triton lists whatever has not been collected
         failures.append(message)
         print(f"error: {message}", file=sys.stderr)
         sys.exit(2)

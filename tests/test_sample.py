@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import VARIANTS, call, random_model, refusal, run, run_json, save_model
+from helpers import VARIANTS, call, finish, random_model, refusal, run, run_json, save_model, spawn
 from torch._subclasses import FakeTensorMode
 
 from model import GPT, Config
@@ -115,6 +115,11 @@ def test_prompts_from_a_flag_a_file_and_standard_input(trained, tmp_path):
     status, out, err = call("sample", *keys, "--prompt", text)
     assert (status, out) == (0, text + expected[0]["text"] + "\n") and "tokens/s" in err and "first token" in err
     assert run("sample", *keys, "--prompt=007", "--prompt", "None", "--max_new_tokens=0") == "007\n---\nNone\n"
+
+
+def test_the_script_says_nothing_after_its_speed(trained):
+    _, err = finish(spawn("sample.py", trained, "--max_new_tokens=5", "--device=cpu"))
+    assert err.endswith(" tokens/s\n")
 
 
 @pytest.mark.parametrize("flag", ["--top_p=0", "--temperature=-1", "--num_samples=0", "--prompt_file=nowhere"])

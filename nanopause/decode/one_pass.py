@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanopause.decode.cache import Cache, Layer, chunk_size, prefill
 from nanopause.decode.twins import shallow_copy, why_not_stock
-from nanopause.model import GPT, Block
+from nanopause.model import GPT, Block, FeedForward, RMSNorm
 from nanopause.train_kernels import Keys, Span
 
 
@@ -30,6 +31,27 @@ def with_pause(attend: Callable[..., Tensor], last: Span, q: Tensor, sources: li
 
 def already_written(layer: Layer, new: list[Keys], span: Span) -> list[Keys]:
     return [ring.read() for ring in layer]
+
+
+def ffn_in_place(ffn: FeedForward, x: Tensor) -> Tensor:
+    return ffn.down(F.silu(ffn.gate(x), inplace=True).mul_(ffn.up(x)))
+
+
+def norm_in_place(norm: RMSNorm, x: Tensor) -> Tensor:
+    mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.size(-1)
+    return (x * (mean_square + norm.eps).rsqrt()).mul_(norm.weight)
+
+
+def with_fewer_copies(model: GPT) -> GPT:
+    """Uncompiled on a CPU, the tensors that the norms and the FFN make in passing cost 3% of a prefill."""
+    twin = shallow_copy(model)
+    if model.embed.weight.is_cpu and model.dtype == torch.float32:
+        for module in twin.modules():
+            if isinstance(module, FeedForward):
+                module.forward = partial(ffn_in_place, module)  # type: ignore[method-assign]
+            elif isinstance(module, RMSNorm):
+                module.forward = partial(norm_in_place, module)  # type: ignore[method-assign]
+    return twin
 
 
 def last_prediction(model: GPT, tokens: Tensor, cache: Cache) -> Tensor:
@@ -74,4 +96,4 @@ def prefill_and_predict(model: GPT, tokens: Tensor, cache: Cache) -> Tensor:
             prefill(model, chunk, cache)
         if last.size(1) == 1:
             return model(last, cache=cache)[:, 0]
-        return model.logits(last_prediction(shallow_copy(model), last, cache))
+        return model.logits(last_prediction(with_fewer_copies(model), last, cache))

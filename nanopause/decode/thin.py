@@ -13,6 +13,7 @@ from nanopause.devices.fusion import stored
 from nanopause.train_kernels import AVX512, Keys, Matmul, Span, as_bias, linear, reachable, visible
 
 REGISTERS = 24 if AVX512 else 12  # a CPU's vector registers that can hold sums: three quarters of them
+PANEL = 32 if AVX512 else 16  # two vectors
 SUMS = 8  # that a product makes side by side
 Product = Callable[[Tensor], Tensor]  # x @ weight.T, for one weight
 
@@ -67,7 +68,7 @@ class Fp16:
         cols, pieces = weight.size(1), 1
         if cols > 1024 and not many_rows:  # a second stream slows a longer row by a tenth
             pieces = next((n for n in range(math.ceil(cols / 1024), cols // 256) if cols % (32 * n) == 0), 1)
-        self.parts, self.size = in_parts(weight.half(), 2, 32 if many_rows else 1, pieces), len(weight)
+        self.parts, self.size = in_parts(weight.half(), 2, PANEL if many_rows else 1, pieces), len(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
         return sums(x, self.parts)[..., : self.size].to(x.dtype)
