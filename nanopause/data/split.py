@@ -143,8 +143,11 @@ class Split:
             if remaining:
                 tally.val_threshold, tally.val_entries = tally.val_threshold / 2, remaining
 
+    def in_val_files(self, entries: np.ndarray) -> np.ndarray:
+        return self.sides[entries["file"]] == "val"
+
     def given_to_validate(self, entries: np.ndarray) -> np.ndarray:
-        return (self.sides[entries["file"]] == "val") & (entries["key"] < self.tally.val_threshold)
+        return self.in_val_files(entries) & (entries["key"] < self.tally.val_threshold)
 
     def add_to_pool(self, tokens: np.ndarray, entries: np.ndarray) -> None:
         self.pool.append(tokens)
@@ -160,7 +163,7 @@ class Split:
 
     def candidates(self, entries: np.ndarray) -> np.ndarray:
         below = entries["long"] | (entries["key"] < self.tally.threshold)
-        return below & (self.sides[entries["file"]] != "val")
+        return below & ~self.in_val_files(entries)
 
     def choose(self) -> tuple[np.ndarray, np.ndarray]:
         """The pool's documents, and how many tokens at the end of each validate."""
@@ -184,7 +187,8 @@ class Split:
         if not self.max_tokens or total < max(self.max_tokens, self.tally.next_check):
             return False
         documents, held = self.choose()
-        self.tally.next_check = self.max_tokens + int(held[self.sides[documents["file"]] != "val"].sum())
+        held_from_training = held[~self.in_val_files(documents)]
+        self.tally.next_check = self.max_tokens + int(held_from_training.sum())
         return total >= self.tally.next_check
 
     def pooled_tokens(self) -> Tokens:
@@ -210,14 +214,16 @@ class Split:
         ends, chosen = documents["tokens"].cumsum(), np.flatnonzero(held)
         spans = np.zeros(len(chosen), SPAN)
         spans["start"], spans["tokens"], spans["document"] = (ends - held)[chosen], held[chosen], chosen
-        given = documents["tokens"][self.sides[documents["file"]] == "val"].sum()  # these come first, and never train
+        only_validate = documents[self.in_val_files(documents)]  # these come first, and never train
+        given = only_validate["tokens"].sum()
         for start, stop in zip([0, *ends[chosen]], [*spans["start"], len(pool)], strict=True):
             for tokens in pool.stretches(max(start, given), stop):
                 self.add_to_train(tokens)
 
         if len(np.unique(documents["file"][chosen])) > 1:
             spans = in_passages(spans, can_cut=~documents["conversation"][chosen])
-        spans = spans[self.scoring_order(spans["tokens"], documents["file"][spans["document"]])]
+        order = self.scoring_order(spans["tokens"], documents["file"][spans["document"]])
+        spans = spans[order]
         val = ShardWriter(self.staged, "val", token_dtype(self.tokenizer))
         starts = ends - documents["tokens"]
         for start, count, document in spans:
