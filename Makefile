@@ -15,7 +15,7 @@ gpu: .venv/.gpu
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy -n 2
 	$(BIN)/pytest -q -n 2
 
 test-hub: .venv/.dev

@@ -1,6 +1,7 @@
 """A user's mistake gets one line and exit status 2. A bug keeps its traceback."""
 
 import errno
+import atexit
 import functools
 import gc
 import importlib
@@ -64,6 +65,7 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what this locale cannot show
         gc.freeze()  # or a collection, which comes at any time, spends a tenth of a second on torch's modules
+        atexit.register(gc.unfreeze)  # or Triton lists all that has not been collected
         try:
             return main()
         except KeyboardInterrupt:
@@ -78,8 +80,6 @@ def script(main: Callable[[], None]) -> Callable[[], None]:
             if not error.filename and error.errno not in WRITE_ERRORS:
                 raise
             message = f"{error.filename or 'cannot write'}: {error.strerror}"
-        finally:
-            gc.unfreeze()  # at the exit, Triton lists whatever has not been collected
         failures.append(message)
         print(f"error: {message}", file=sys.stderr)
         sys.exit(2)
