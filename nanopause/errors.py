@@ -1,7 +1,7 @@
 """A user's mistake gets one line and exit status 2. A bug keeps its traceback."""
 
-import errno
 import atexit
+import errno
 import functools
 import gc
 import importlib
