@@ -160,7 +160,7 @@ def test_fp32_by_name_is_never_packed(tmp_path):
 
 def test_the_copies_follow_the_batch(compilations):
     model = in_fp16(random_model(**WIDE | VARIANTS["pause"]))
-    for prompts, width in ((PROMPTS * 2, thin.PANEL), (PROMPTS, 1)):
+    for prompts, width in ((PROMPTS * 2, 32 if thin.AVX512 else 16), (PROMPTS, 1)):
         assert worst_error(model, generate(model, BYTES, prompts, compile=True, max_new_tokens=9)) < 1e-4
         assert generation.IDLE[model].copies.made["blocks.0.attn.q"][1].parts[0].size(-1) == width
 
